@@ -1,0 +1,44 @@
+# `make` builds build/deltad, and its CUDA back end where nvcc is found. README.md lists the other targets.
+
+BUILD ?= build
+CFLAGS ?= -O2 -g
+PACKAGES := libmicrohttpd libcjson libpcre2-8 libutf8proc libcurl
+
+override CPPFLAGS += -I. -D_GNU_SOURCE
+# No contraction: the CPU back end's sums must not depend on what the compiler fuses.
+override CFLAGS += -std=c11 -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -ffp-contract=off -fopenmp -pthread
+LDLIBS = $(shell pkg-config --libs $(PACKAGES)) -lm -ldl
+
+SOURCES := $(filter-out server/main.c,$(shell find server engine kernels/cpu -name '*.c'))
+OBJECTS := $(SOURCES:%.c=$(BUILD)/%.o)
+UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
+UNIT_SUPPORT := $(patsubst %.c,$(BUILD)/%.o,$(wildcard test/unit/support/*.c))
+
+.PHONY: all clean
+.SECONDARY:
+all: $(BUILD)/deltad
+
+include kernels/cuda/cuda.mk
+
+$(BUILD)/%.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c -o $@ $<
+
+$(BUILD)/libdeltad.a: $(OBJECTS)
+$(BUILD)/libsupport.a: $(UNIT_SUPPORT)
+$(BUILD)/%.a:
+	@mkdir -p $(@D) && rm -f $@
+	$(AR) qcs $@ $^
+
+$(BUILD)/deltad: $(BUILD)/server/main.o $(BUILD)/libdeltad.a
+	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LDLIBS)
+
+$(UNIT_TESTS): %: %.o $(BUILD)/libsupport.a $(BUILD)/libdeltad.a
+	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LDLIBS) -lcriterion
+
+-include $(wildcard test/*/tests.mk)
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

@@ -1,0 +1,117 @@
+/* The engine: tokens in, tokens out. It runs on a thread of its own, which alone touches the scheduler, the cache and
+ * the device. Any thread may call these functions, unless they say otherwise. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "engine/base/error.h"
+
+struct engine;
+
+enum device_choice { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU };
+
+/* A zero leaves the choice to the engine. */
+struct engine_options {
+    const char *folder; /* a checkpoint; NULL with `shape` */
+    const char *shape;  /* a published model's name, to run its shape on seeded weights with no files */
+    bool dummy_weights; /* read only the folder's config, and seed the weights */
+    enum device_choice device;
+    int max_model_len;
+    int max_num_seqs;
+    int max_num_batched_tokens;
+    double gpu_memory_utilization;
+    size_t cache_bytes;  /* KV pages and state slots together, in place of what the utilization leaves */
+    bool enforce_eager;  /* replay no graphs */
+    double step_timeout; /* seconds */
+};
+
+/* Fixed once the engine is open. */
+struct engine_info {
+    const char *device; /* such as "NVIDIA H100 80GB HBM3" */
+    int vocab_size;
+    int context_len;
+    int slots;
+    int pages, page_tokens;
+};
+
+enum { ENGINE_MAX_TOP_LOGPROBS = 20, ENGINE_NO_LOGPROBS = -1 };
+
+/* The penalties come first, then temperature, min-p, top-k and top-p. */
+struct engine_sampling {
+    float temperature; /* 0 is greedy */
+    int top_k;         /* 0 keeps all */
+    float top_p, min_p;
+    float presence_penalty, frequency_penalty; /* over the output */
+    float repetition_penalty;                  /* over the prompt and the output; 1 is none */
+    uint64_t seed;
+};
+
+/* The engine copies all of it. */
+struct engine_request {
+    uint64_t id; /* the caller's choice, never used twice */
+    const int32_t *prompt;
+    int prompt_len;
+    int max_tokens; /* cut to what the context leaves; 0 only scores the prompt */
+    const int32_t *stop_tokens;
+    int stop_token_count;
+    struct engine_sampling sampling;
+    int logprobs, prompt_logprobs; /* how many of the likeliest tokens to list, or ENGINE_NO_LOGPROBS */
+};
+
+/* The model's own distribution at one position, before penalties, temperature and filters. */
+struct engine_logprobs {
+    float logprob; /* of the event's token */
+    int32_t rank;  /* of that token, from 1 */
+    int32_t top_count;
+    int32_t top_tokens[ENGINE_MAX_TOP_LOGPROBS]; /* likeliest first */
+    float top_logprobs[ENGINE_MAX_TOP_LOGPROBS];
+};
+
+enum engine_event_kind {
+    EVENT_PROMPT_TOKEN, /* with prompt_logprobs: every prompt token but the first, once, in order, before any output */
+    EVENT_TOKEN,        /* an output token; a stop token is delivered too */
+    EVENT_END, /* exactly one for each submitted request, and its last; it shares a batch with the last token */
+};
+
+enum engine_end { END_STOP, END_LENGTH, END_CANCELLED, END_ERROR };
+
+struct engine_event {
+    enum engine_event_kind kind;
+    uint64_t id;
+    int32_t token;
+    const struct engine_logprobs *logprobs; /* NULL unless asked for */
+    enum engine_end end;
+    const struct error *error; /* with END_ERROR */
+    double queue_seconds;      /* with EVENT_END: from submission to the request's first step */
+};
+
+struct engine_stats {
+    int running, waiting;
+    int slots_used, pages_used;
+    uint64_t steps;
+    uint64_t prompt_tokens; /* a prompt counts once, however often preemption recomputes it */
+    uint64_t generated_tokens;
+    uint64_t preemptions;
+};
+
+/* Plans memory, loads the weights and warms up. Nothing is allocated on the device after it returns. */
+struct engine *engine_open(const struct engine_options *options, struct error *err);
+const struct engine_info *engine_info(const struct engine *engine);
+
+/* Refuses an empty or overlong prompt, a token outside the vocabulary, and anything once the engine has stopped. */
+bool engine_submit(struct engine *engine, const struct engine_request *request, struct error *err);
+/* Harmless if the request has ended. */
+void engine_cancel(struct engine *engine, uint64_t id);
+
+/* Waits for events and returns all that are ready, valid until the next call; one thread only. Returns 0 once the
+ * engine has stopped and every request has had its EVENT_END. */
+size_t engine_events(struct engine *engine, const struct engine_event **events);
+void engine_stats(struct engine *engine, struct engine_stats *stats);
+
+/* Why the engine stopped by itself (a device error, or a step past its deadline), or NULL. It has logged the cause and
+ * ended every request with END_ERROR. The device may be stuck: exit without engine_close(). */
+const struct error *engine_failure(struct engine *engine);
+/* Ends the remaining requests with ERROR_UNAVAILABLE and stops the thread. */
+void engine_stop(struct engine *engine);
+void engine_close(struct engine *engine);

@@ -1,0 +1,25 @@
+/* What runs steps, as the scheduler sees it: the model, or a script in tests. The engine thread only. */
+#pragma once
+
+#include "engine/base/error.h"
+#include "engine/model/step.h"
+
+enum { STEPS_IN_FLIGHT = 2 };
+
+struct executor {
+    struct step_limits limits;
+    int slots;
+    int blocks;      /* of the arena; a KV page is one block */
+    int context_len; /* one sequence of this length always fits */
+    int vocab_size;
+    /* Whether a step has already run when finish() returns, so that planning ahead would gain nothing. */
+    bool synchronous;
+
+    /* Enqueue a step's two halves: up to the logits, then the draws. Each forward() is followed by the same step's
+     * finish(), and the step stays untouched until it is collected. */
+    void (*forward)(struct executor *executor, const struct step *step);
+    void (*finish)(struct executor *executor, const struct step *step);
+    /* Waits for the oldest step in flight, until clock_now() passes `deadline`. The result is valid until the next
+     * forward(). After a failure the executor is of no further use. */
+    bool (*collect)(struct executor *executor, double deadline, struct step_result *result, struct error *err);
+};

@@ -1,0 +1,14 @@
+/* The executor that runs a model on a device. It owns the device, the weights and the cache's memory. */
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/model/executor.h"
+
+struct runner;
+
+/* Chooses the device, plans memory, loads the weights, warms up and records graphs. */
+struct runner *runner_open(const struct engine_options *options, struct error *err);
+void runner_close(struct runner *runner);
+
+struct executor *runner_executor(struct runner *runner);
+const char *runner_device_name(const struct runner *runner);

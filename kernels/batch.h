@@ -1,0 +1,79 @@
+/* What the engine tells a back end about a step, and what comes back. Flat and free of pointers: the same bytes are
+ * read by the host, the device and other ranks. */
+#pragma once
+
+#include <stdint.h>
+
+enum {
+    PAGE_TOKENS = 64, /* of one KV page */
+    TILE_ROWS = 64,   /* at most, of one prefill tile */
+    MAX_TOP_LOGPROBS = 20,
+    NO_SLOT = -1,
+    NO_LOGPROBS = -1,
+    NO_TOKEN = -1,
+};
+
+/* In this order:
+ * - a logit of a token in the prompt or the output is divided by repetition_penalty (multiplied, if negative), and
+ *   one of a token that is n > 0 times in the output loses presence_penalty + n * frequency_penalty;
+ * - temperature 0 takes the largest logit, and the lowest id among equals;
+ * - min_p keeps logits of at least largest + temperature * ln(min_p);
+ * - top_k keeps a token if fewer than k logits are larger;
+ * - top_p keeps a token if the larger ones hold less than p of the probability still kept;
+ * - the draw is the kept token with the largest (logit - largest) / temperature + noise_gumbel(seed, position, id). */
+struct sampling {
+    uint64_t seed;
+    float temperature;
+    int32_t top_k; /* 0 keeps all */
+    float top_p, min_p;
+    float presence_penalty, frequency_penalty, repetition_penalty;
+    int32_t logprobs; /* how many of the likeliest tokens to list, or NO_LOGPROBS */
+};
+
+enum segment_kind { SEGMENT_DECODE, SEGMENT_PREFILL };
+
+/* One sequence's rows in a step. The decodes come first, one row each; then the prefills that draw a token; then the
+ * prefills that do not. A decode with NO_SLOT is padding: it touches no slot and its rows of output are zero. */
+struct segment {
+    int32_t kind;
+    int32_t slot;
+    int32_t first_row, rows;
+    int32_t first_tile, tiles; /* of a prefill */
+    int32_t position;          /* of the first row; a prefill at 0 starts from a zero state. begin() fills a decode's */
+    int32_t folded;            /* begin() fills it: see struct cursor */
+    struct sampling sampling;
+};
+
+/* Consecutive rows of one prefill segment: the unit of work of the prefill ops. A segment's tiles cover it in order. */
+struct tile {
+    int32_t segment;
+    int32_t first_row, rows;
+};
+
+/* From this step on, page `index` of the slot's sequence is arena block `block`. */
+struct page_update {
+    int32_t slot, index, block;
+};
+
+/* What the penalties know of a token: HISTORY_IN_PROMPT, plus how often it is in the output. */
+enum { HISTORY_IN_PROMPT = 1 << 30 };
+
+/* A sequence with penalties lists each token that it has seen, once, in the step where a prefill of it draws. begin()
+ * clears the slot's history before it applies them. */
+struct history_update {
+    int32_t slot, token, value;
+};
+
+/* The distribution at one position, from the raw logits. */
+struct token_score {
+    float logprob;                        /* of the drawn or given token; NaN if a logit was not finite */
+    int32_t rank;                         /* 1 + the number of larger logits */
+    int32_t top_tokens[MAX_TOP_LOGPROBS]; /* likeliest first, and the lowest id among equals */
+    float top_logprobs[MAX_TOP_LOGPROBS];
+};
+
+/* Asks for one row's token_score. */
+struct score_query {
+    int32_t token; /* NO_TOKEN asks nothing */
+    int32_t top_count;
+};

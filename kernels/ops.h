@@ -1,0 +1,276 @@
+/* The one table of operations that a back end fills in.
+ *
+ * Operations are enqueued and run in order, and one thread at a time calls them. They return nothing: the first failure
+ * sticks, and poll() and failure() report it. A struct of arguments is read during the call; the pointers in it are
+ * device memory. An "activation" is a value in the back end's activation_format, and so is a KV entry. Rows of
+ * activations are packed unless they have a stride, and every row starts on a multiple of 16 bytes. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "kernels/batch.h"
+#include "kernels/noise.h"
+
+enum {
+    ATTENTION_HEAD_DIM = 256,
+    ROTARY_DIM = 64,
+    MAX_QUERY_GROUP = 16, /* query heads that share a KV head */
+    DELTANET_HEAD_DIM = 128,
+    CONV_WIDTH = 4,
+    CONV_RING = 16, /* pre-conv rows that a slot keeps; position p is at p % CONV_RING */
+    LOG_RING = 16,  /* pending updates that a slot has room for; position p is at p % LOG_RING */
+    LOG_FOLD = 8,   /* a decode that finds this many pending folds them into the state */
+    LOG_ENTRY_FLOATS = 2 * DELTANET_HEAD_DIM + 4, /* key, corrected value, decay factor, padding */
+};
+
+enum format { FORMAT_F32, FORMAT_F16, FORMAT_BF16 };
+
+EVERYWHERE size_t format_bytes(enum format format)
+{
+    return format == FORMAT_F32 ? 4 : 2;
+}
+
+enum { MATRIX_MAX_PARTS = 4 };
+
+struct matrix_part {
+    const void *data; /* [rows, columns] */
+    enum format format;
+    int rows;
+};
+
+/* Row parts, top to bottom. Neighbours of one format are merged into one part. `columns` is a multiple of 8. */
+struct matrix {
+    int rows, columns;
+    int part_count;
+    struct matrix_part parts[MATRIX_MAX_PARTS];
+};
+
+/* Where a slot's sequence stands after its last draw. It lives on the device, so a decode needs nothing from the host.
+ */
+struct cursor {
+    int32_t length; /* tokens computed */
+    int32_t folded; /* of those, the ones in the recurrent state; the rest are pending in the log */
+    int32_t token;  /* drawn, and not yet computed */
+};
+
+/* A cursor's `folded` once the segment has run. */
+EVERYWHERE int32_t segment_folded_after(const struct segment *segment)
+{
+    if (segment->kind == SEGMENT_PREFILL)
+        return segment->position + segment->rows;
+    return segment->position - segment->folded >= LOG_FOLD ? segment->position : segment->folded;
+}
+
+EVERYWHERE bool sampling_has_penalties(const struct sampling *sampling)
+{
+    return sampling->presence_penalty != 0 || sampling->frequency_penalty != 0 || sampling->repetition_penalty != 1;
+}
+
+EVERYWHERE float sampling_penalise(const struct sampling *sampling, float logit, int32_t history)
+{
+    int32_t count = history & ~HISTORY_IN_PROMPT;
+    if (history)
+        logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
+    return count ? logit - sampling->presence_penalty - (float)count * sampling->frequency_penalty : logit;
+}
+
+/* The step in flight and the slots' bookkeeping. A graph keeps the counts that it was recorded with. */
+struct batch {
+    struct segment *segments;
+    const struct tile *tiles;
+    int32_t *tokens; /* [rows]; begin() fills the decodes' */
+    int decodes;     /* padding included */
+    int draws;       /* the first segments, decodes included */
+    int segment_count, tile_count, rows;
+
+    struct cursor *cursors; /* [slots] */
+    int32_t *page_table;    /* [slots, max_pages] */
+    int32_t *history;       /* [slots, vocab_size] */
+    int max_pages, vocab_size;
+};
+
+struct begin_args {
+    const struct batch *batch;
+    const struct page_update *page_updates;
+    const struct history_update *history_updates;
+    int page_update_count, history_update_count;
+};
+
+/* A linear's prologue: x = residual + in, then rms(x) * weight. */
+struct residual_norm {
+    const float *residual; /* [rows, columns]; NULL is zero */
+    float *sum;            /* [rows, columns], receives x; not `residual` itself; may be NULL */
+    const float *weight;   /* [columns], with its + 1 folded in; NULL means no prologue */
+    float epsilon;
+};
+
+enum epilogue {
+    EPILOGUE_NONE,
+    EPILOGUE_SWIGLU, /* silu(top half of the matrix) * bottom half */
+    EPILOGUE_LOGITS, /* the output is FP32 */
+};
+
+struct linear_args {
+    void *out; /* [rows, out_stride] */
+    int out_stride;
+    const void *in; /* [rows, columns]; with a residual, NULL is zero */
+    int rows;
+    struct residual_norm norm;
+    const struct matrix *weight;
+    enum epilogue epilogue;
+    const struct matrix *next; /* the matrix that will be read next, or NULL: a hint */
+};
+
+enum gate { GATE_SILU, GATE_SIGMOID };
+
+/* One Gated DeltaNet layer between its two projections. Value head j reads key head j / (value_heads / key_heads). */
+struct deltanet_args {
+    const struct batch *batch;
+    void *out;      /* [rows, value_heads * 128] */
+    const void *in; /* [rows, in_stride]: q | k | v | z | beta | decay */
+    int in_stride;
+    int key_heads, value_heads;
+    enum gate output_gate;
+    float epsilon;
+
+    const float *conv;       /* [channels, CONV_WIDTH], where channels = (2 * key_heads + value_heads) * 128 */
+    const float *decay_rate; /* [value_heads]: -exp(A_log) */
+    const float *dt_bias;    /* [value_heads] */
+    const float *norm;       /* [128] */
+
+    /* This layer's share of the slots. What a new sequence finds there is never used. */
+    float *states;   /* [slots, value_heads, 128 (key), 128 (value)] */
+    float *logs;     /* [slots, value_heads, LOG_RING, LOG_ENTRY_FLOATS] */
+    void *conv_rows; /* [slots, CONV_RING, channels] activations */
+};
+
+/* One gated attention layer between its two projections. It stores the rows' keys and values, then attends. */
+struct attention_args {
+    const struct batch *batch;
+    void *out;      /* [rows, query_heads * 256] */
+    const void *in; /* [rows, in_stride]: (query | gate) for each head | k | v */
+    int in_stride;
+    int query_heads, kv_heads;
+    float epsilon;
+
+    const float *query_norm, *key_norm; /* [256], with the + 1 folded in */
+    const float *rotary_frequencies;    /* [ROTARY_DIM / 2]; an angle is the FP32 product with the position */
+
+    /* This layer's share of arena block 0: [kv_heads, key | value, PAGE_TOKENS * 256] entries, the last in an order of
+     * the back end's own. Rows past a sequence's length hold anything, and its last page's may be overwritten. */
+    void *pages;
+    size_t block_bytes;
+};
+
+struct select_args {
+    float *out;            /* [count, columns]: residual + pending, of the listed rows */
+    const float *residual; /* [any, columns] */
+    const void *pending;   /* [any, columns] activations */
+    const int32_t *rows;   /* [count] */
+    int count, columns;
+};
+
+/* Draws a token for each of the batch's first `draws` segments, for position `position + rows`. Moves their cursors and
+ * counts the token in the history of those with penalties. */
+struct sample_args {
+    const struct batch *batch;
+    int32_t *tokens; /* [draws]; NO_TOKEN for padding, and where a logit is not finite (the cursor gets 0) */
+    struct score_query *queries; /* [draws]: the token, where its segment asks for log-probabilities */
+    const float *logits;         /* [draws, stride] */
+    int stride;
+};
+
+struct score_args {
+    struct token_score *scores;        /* [rows]; only what is asked for is written */
+    const struct score_query *queries; /* [rows] */
+    const float *logits;               /* [rows, stride] */
+    int rows, stride, vocab_size;
+};
+
+/* The largest work that a device will be given, from which it sizes its workspace. */
+struct workload {
+    int rows, segments, tiles;
+    int logit_rows;
+    int hidden, ffn;
+    int key_heads, value_heads, query_heads, kv_heads;
+    int vocab_size;
+};
+
+enum open_status {
+    OPEN_OK,
+    OPEN_ABSENT, /* this machine has no such device */
+    OPEN_FAILED, /* it has one, which cannot be used */
+};
+
+enum fence_status { FENCE_PENDING, FENCE_REACHED, FENCE_FAILED };
+
+enum { DEVICE_FENCES = 8, DEVICE_MESSAGE_BYTES = 256 };
+
+struct device;
+struct graph;
+
+struct ops {
+    const char *name;
+    enum format activation_format;
+    /* How a matrix is held that the file has in format i. */
+    enum format matrix_format[FORMAT_BF16 + 1];
+
+    enum open_status (*open)(struct device **device, char message[DEVICE_MESSAGE_BYTES]);
+    void (*close)(struct device *device);
+    const char *(*describe)(struct device *device);
+    void (*memory)(struct device *device, size_t *free_bytes, size_t *total_bytes);
+    /* What reserve() takes, with an allowance for graphs and libraries. */
+    size_t (*workspace_bytes)(struct device *device, const struct workload *workload);
+    /* Once, before any arithmetic. */
+    bool (*reserve)(struct device *device, const struct workload *workload);
+
+    /* Aligned to 256 bytes, with any content; NULL when there is no room. */
+    void *(*allocate)(struct device *device, size_t bytes);
+    void (*release)(struct device *device, void *memory);
+    /* Host memory that copies to and from without waiting. It belongs to a copy until a later fence is reached. */
+    void *(*allocate_staging)(struct device *device, size_t bytes);
+    void (*release_staging)(struct device *device, void *memory);
+    /* With other host memory than staging, these two are finished with it when they return. */
+    void (*upload)(struct device *device, void *to, const void *from, size_t bytes);
+    void (*download)(struct device *device, void *to, const void *from, size_t bytes);
+    void (*fill)(struct device *device, void *to, int byte, size_t bytes);
+    /* to[i] = low + (high - low) * noise_uniform(seed, i) */
+    void (*fill_random)(struct device *device, void *to, enum format format, size_t count, uint64_t seed, float low,
+                        float high);
+    /* Reads the memory as fast as the device can, to measure that. `bytes` is a multiple of 1 MiB. */
+    void (*read)(struct device *device, const void *memory, size_t bytes);
+
+    /* A fence, numbered below DEVICE_FENCES, is reached when all that was enqueued before its signal() has run. */
+    void (*signal)(struct device *device, int fence);
+    enum fence_status (*poll)(struct device *device, int fence);
+    /* The cause of the first failure, or NULL. */
+    const char *(*failure)(struct device *device);
+
+    /* All NULL without graphs. Between the first two, the ops from embed() down are recorded and not run. */
+    void (*graph_begin)(struct device *device);
+    struct graph *(*graph_end)(struct device *device);
+    void (*graph_launch)(struct device *device, struct graph *graph);
+    void (*graph_release)(struct device *device, struct graph *graph);
+
+    /* Opens a step: applies its updates, and completes its segments and tokens from the cursors. Padding gets token 0.
+     */
+    void (*begin)(struct device *device, const struct begin_args *args);
+    /* out[row] = table[tokens[row]], as activations. */
+    void (*embed)(struct device *device, void *out, const struct matrix *table, const struct batch *batch);
+    void (*linear)(struct device *device, const struct linear_args *args);
+    /* Each of these four computes the rows of its own kind of segment. A slot's prefills come before its decodes. */
+    void (*deltanet_prefill)(struct device *device, const struct deltanet_args *args);
+    void (*deltanet_decode)(struct device *device, const struct deltanet_args *args);
+    void (*attention_prefill)(struct device *device, const struct attention_args *args);
+    void (*attention_decode)(struct device *device, const struct attention_args *args);
+    void (*select)(struct device *device, const struct select_args *args);
+    void (*sample)(struct device *device, const struct sample_args *args);
+    void (*score)(struct device *device, const struct score_args *args);
+};
+
+extern const struct ops cpu_ops;
+
+/* The CUDA back end is a shared object, next to the program, that exports `const struct ops cuda_ops`. */
+#define CUDA_LIBRARY "libdeltad-cuda.so"
+#define CUDA_OPS_SYMBOL "cuda_ops"

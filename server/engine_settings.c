@@ -1,0 +1,37 @@
+/* The flags of every command that opens an engine. Where one is left out, the engine chooses. */
+#include "engine/engine.h"
+#include "server/settings.h"
+
+#define FIELD(member) offsetof(struct engine_options, member)
+
+enum load_format { LOAD_AUTO, LOAD_SAFETENSORS, LOAD_DUMMY };
+
+static bool read_load_format(const struct setting *setting, const char *text, void *dummy_weights, struct error *err)
+{
+    int format;
+    if (!setting_choice(setting, text, &format, err))
+        return false;
+    *(bool *)dummy_weights = format == LOAD_DUMMY;
+    return true;
+}
+
+const struct setting engine_settings[] = {
+    {"device", "auto|cuda|cpu", setting_choice, FIELD(device), .fallback = "auto",
+     .help = "where the model runs; auto takes the GPU if there is one"},
+    {"load-format", "auto|safetensors|dummy", read_load_format, FIELD(dummy_weights), .fallback = "auto",
+     .help = "dummy fills the config's shapes with seeded weights"},
+    {"max-model-len", "N", setting_integer, FIELD(max_model_len), .minimum = 2, .maximum = 1 << 30,
+     .help = "most tokens in a prompt and its output together"},
+    {"max-num-seqs", "N", setting_integer, FIELD(max_num_seqs), .minimum = 1, .maximum = 1 << 16,
+     .help = "most requests that run at once"},
+    {"max-num-batched-tokens", "N", setting_integer, FIELD(max_num_batched_tokens), .minimum = 1, .maximum = 1 << 20,
+     .help = "most tokens in one step"},
+    {"gpu-memory-utilization", "FRACTION", setting_number, FIELD(gpu_memory_utilization), .minimum = 0.001,
+     .maximum = 1, .help = "share of the GPU's memory for weights, work space and cache"},
+    {"kv-cache-memory-bytes", "BYTES", setting_bytes, FIELD(cache_bytes), .minimum = 1, .maximum = 1e15,
+     .help = "size of KV pages and state slots together, in place of that share"},
+    {"enforce-eager", NULL, setting_switch, FIELD(enforce_eager), .help = "launch kernels one by one, without graphs"},
+    {"step-timeout", "SECONDS", setting_number, FIELD(step_timeout), .minimum = 1e-6, .maximum = 1e6,
+     .help = "a step that takes longer fails every request and ends the process"},
+    {0},
+};

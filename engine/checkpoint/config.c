@@ -1,0 +1,244 @@
+/* Reads config.json, nested or flat, and refuses what the forward pass would compute wrongly. Any thread. */
+#include "engine/checkpoint/config.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "engine/base/json.h"
+#include "engine/base/memory.h"
+
+/* Far above any real model, and low enough that no size computed from them overflows. */
+enum { MAX_HIDDEN = 1 << 16, MAX_FFN = 1 << 18, MAX_VOCAB = 1 << 22, MAX_HEADS = 512, MAX_POSITIONS = 1 << 24 };
+
+enum { WIDTH_MULTIPLE = 8 };
+
+/* What transformers assumes where a key is absent. */
+enum { DEFAULT_ATTENTION_INTERVAL = 4 };
+static const double DEFAULT_ROTARY_FACTOR = 0.25;
+static const double DEFAULT_EPSILON = 1e-6;
+
+static bool is_text(const cJSON *node, const char *text)
+{
+    return cJSON_IsString(node) && strcmp(node->valuestring, text) == 0;
+}
+
+static bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* A member of `first`, or else of `second`. */
+static const cJSON *get_either(const cJSON *first, const cJSON *second, const char *key)
+{
+    const cJSON *node = json_get(first, key);
+    return node ? node : json_get(second, key);
+}
+
+static bool read_count(const cJSON *object, const char *key, int most, int *count, struct error *err)
+{
+    const cJSON *node = json_get(object, key);
+    int64_t value = 0;
+    if (!node)
+        return error_set(err, ERROR_INVALID, "%s is missing", key);
+    if (!json_to_integer(node, &value) || value < 1 || value > most)
+        return error_set(err, ERROR_INVALID, "%s must be a whole number from 1 to %d", key, most);
+    *count = (int)value;
+    return true;
+}
+
+static bool check_family(const cJSON *root, const cJSON *text, struct error *err)
+{
+    const char *type = json_get_string(root, "model_type");
+    if (!type)
+        return error_set(err, ERROR_INVALID, "model_type is missing");
+    if (starts_with(type, "qwen4_exp") || starts_with(type, "qwen3_8_flash_next"))
+        return error_set(err, ERROR_UNSUPPORTED, "model_type '%s' (Qwen3.8-Flash-Next) is not supported yet", type);
+    if (starts_with(type, "qwen3_5_moe") || json_get(text, "num_experts"))
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "model_type '%s' is a mixture of experts, which is not supported yet; use a dense model",
+                         type);
+    if (strcmp(type, "qwen3_5") != 0 && strcmp(type, "qwen3_5_text") != 0)
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "model_type '%s' is another family; deltad runs Qwen3.5, 3.6 and 3.8 (qwen3_5)", type);
+    if (get_either(root, text, "quantization_config") || json_get(root, "quantization"))
+        return error_set(
+            err, ERROR_UNSUPPORTED,
+            "quantization_config is set, and quantised checkpoints are not supported yet; use the BF16 one");
+    return true;
+}
+
+/* The kernels are built for these. */
+static bool check_head_sizes(const cJSON *text, struct error *err)
+{
+    static const struct {
+        const char *key;
+        int size;
+    } fixed[] = {
+        {"head_dim", ATTENTION_HEAD_DIM},
+        {"linear_key_head_dim", DELTANET_HEAD_DIM},
+        {"linear_value_head_dim", DELTANET_HEAD_DIM},
+        {"linear_conv_kernel_dim", CONV_WIDTH},
+    };
+    for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++) {
+        int size = 0;
+        if (!read_count(text, fixed[i].key, MAX_HIDDEN, &size, err))
+            return false;
+        if (size != fixed[i].size)
+            return error_set(err, ERROR_UNSUPPORTED, "%s is %d, and only %d is supported", fixed[i].key, size,
+                             fixed[i].size);
+    }
+    return true;
+}
+
+static bool check_variants(const cJSON *text, struct error *err)
+{
+    const cJSON *activation = json_get(text, "hidden_act");
+    if (activation && !is_text(activation, "silu") && !is_text(activation, "swish"))
+        return error_set(err, ERROR_UNSUPPORTED, "hidden_act must be silu");
+    const cJSON *bias = json_get(text, "attention_bias");
+    if (bias && !cJSON_IsFalse(bias))
+        return error_set(err, ERROR_UNSUPPORTED, "attention_bias is set, and biases are not supported");
+    if (cJSON_IsFalse(json_get(text, "attn_output_gate")))
+        return error_set(err, ERROR_UNSUPPORTED, "attn_output_gate is false, and only gated attention is supported");
+    return true;
+}
+
+static bool read_sizes(struct config *config, const cJSON *text, struct error *err)
+{
+    return read_count(text, "num_hidden_layers", CONFIG_MAX_LAYERS, &config->layer_count, err) &&
+           read_count(text, "hidden_size", MAX_HIDDEN, &config->hidden, err) &&
+           read_count(text, "intermediate_size", MAX_FFN, &config->ffn, err) &&
+           read_count(text, "vocab_size", MAX_VOCAB, &config->vocab_size, err) &&
+           read_count(text, "max_position_embeddings", MAX_POSITIONS, &config->max_positions, err) &&
+           read_count(text, "num_attention_heads", MAX_HEADS, &config->query_heads, err) &&
+           read_count(text, "num_key_value_heads", MAX_HEADS, &config->kv_heads, err) &&
+           read_count(text, "linear_num_key_heads", MAX_HEADS, &config->key_heads, err) &&
+           read_count(text, "linear_num_value_heads", MAX_HEADS, &config->value_heads, err);
+}
+
+static bool check_sizes(const struct config *config, struct error *err)
+{
+    if (config->hidden % WIDTH_MULTIPLE || config->ffn % WIDTH_MULTIPLE)
+        return error_set(err, ERROR_UNSUPPORTED, "hidden_size (%d) and intermediate_size (%d) must be multiples of %d",
+                         config->hidden, config->ffn, WIDTH_MULTIPLE);
+    if (config->query_heads % config->kv_heads || config->query_heads / config->kv_heads > MAX_QUERY_GROUP)
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "num_attention_heads (%d) must be 1 to %d times num_key_value_heads (%d)", config->query_heads,
+                         MAX_QUERY_GROUP, config->kv_heads);
+    if (config->value_heads % config->key_heads)
+        return error_set(err, ERROR_INVALID,
+                         "linear_num_value_heads (%d) must be a multiple of linear_num_key_heads (%d)",
+                         config->value_heads, config->key_heads);
+    return true;
+}
+
+static bool read_listed_layers(struct config *config, const cJSON *types, struct error *err)
+{
+    if (!cJSON_IsArray(types) || cJSON_GetArraySize(types) != config->layer_count)
+        return error_set(err, ERROR_INVALID, "layer_types must list num_hidden_layers (%d) layers",
+                         config->layer_count);
+    int layer = 0;
+    const cJSON *type = NULL;
+    cJSON_ArrayForEach(type, types) {
+        bool attention = is_text(type, "full_attention");
+        if (!attention && !is_text(type, "linear_attention"))
+            return error_set(err, ERROR_UNSUPPORTED, "layer_types[%d] must be linear_attention or full_attention",
+                             layer);
+        config->layer_kinds[layer++] = attention ? LAYER_ATTENTION : LAYER_DELTANET;
+    }
+    return true;
+}
+
+static bool read_periodic_layers(struct config *config, const cJSON *text, struct error *err)
+{
+    const char *key = "full_attention_interval";
+    int interval = DEFAULT_ATTENTION_INTERVAL;
+    if (json_get(text, key) && !read_count(text, key, CONFIG_MAX_LAYERS, &interval, err))
+        return false;
+    config_attend_every(config, interval);
+    return true;
+}
+
+static bool read_layers(struct config *config, const cJSON *text, struct error *err)
+{
+    const cJSON *types = json_get(text, "layer_types");
+    if (!(types ? read_listed_layers(config, types, err) : read_periodic_layers(config, text, err)))
+        return false;
+    if (!config_count_layers(config, LAYER_ATTENTION) || !config_count_layers(config, LAYER_DELTANET))
+        return error_set(err, ERROR_UNSUPPORTED, "layer_types must hold both linear_attention and full_attention");
+    return true;
+}
+
+/* NaN, which fails every range check, if the node is something else than a number. */
+static double number_or(const cJSON *node, double absent)
+{
+    return node ? cJSON_GetNumberValue(node) : absent;
+}
+
+static bool check_rope_type(const cJSON *text, const char *key, struct error *err)
+{
+    const cJSON *rope = json_get(text, key);
+    const cJSON *type = json_get(rope, "rope_type") ? json_get(rope, "rope_type") : json_get(rope, "type");
+    if (type && !is_text(type, "default"))
+        return error_set(err, ERROR_UNSUPPORTED, "%s asks for RoPE scaling '%s', which is not supported yet", key,
+                         cJSON_IsString(type) ? type->valuestring : "?");
+    return true;
+}
+
+static bool read_rope(struct config *config, const cJSON *text, struct error *err)
+{
+    if (!check_rope_type(text, "rope_parameters", err) || !check_rope_type(text, "rope_scaling", err))
+        return false;
+    const cJSON *rope = json_get(text, "rope_parameters");
+    double factor = number_or(get_either(rope, text, "partial_rotary_factor"), DEFAULT_ROTARY_FACTOR);
+    if (factor * ATTENTION_HEAD_DIM != ROTARY_DIM)
+        return error_set(err, ERROR_UNSUPPORTED, "partial_rotary_factor must be %g",
+                         (double)ROTARY_DIM / ATTENTION_HEAD_DIM);
+    config->rope_theta = (float)number_or(get_either(rope, text, "rope_theta"), NAN);
+    if (!isfinite(config->rope_theta) || config->rope_theta <= 1)
+        return error_set(err, ERROR_INVALID, "rope_theta must be a number above 1");
+    return true;
+}
+
+static bool read_options(struct config *config, const cJSON *root, const cJSON *text, struct error *err)
+{
+    config->epsilon = (float)number_or(json_get(text, "rms_norm_eps"), DEFAULT_EPSILON);
+    if (!(config->epsilon > 0 && config->epsilon < 1))
+        return error_set(err, ERROR_INVALID, "rms_norm_eps must be a number between 0 and 1");
+
+    const cJSON *gate = json_get(text, "output_gate_type");
+    config->output_gate = is_text(gate, "sigmoid") ? GATE_SIGMOID : GATE_SILU;
+    if (gate && config->output_gate == GATE_SILU && !is_text(gate, "swish") && !is_text(gate, "silu"))
+        return error_set(err, ERROR_UNSUPPORTED, "output_gate_type must be swish or sigmoid");
+
+    const cJSON *tied = get_either(root, text, "tie_word_embeddings");
+    if (tied && !cJSON_IsBool(tied))
+        return error_set(err, ERROR_INVALID, "tie_word_embeddings must be true or false");
+    config->tied_head = cJSON_IsTrue(tied);
+    return true;
+}
+
+bool config_from_json(struct config *config, const cJSON *root, struct error *err)
+{
+    const cJSON *nested = json_get(root, "text_config");
+    const cJSON *text = nested ? nested : root;
+    *config = (struct config){0};
+    return check_family(root, text, err) && check_head_sizes(text, err) && check_variants(text, err) &&
+           check_rope_type(root, "rope_scaling", err) && read_sizes(config, text, err) && check_sizes(config, err) &&
+           read_layers(config, text, err) && read_rope(config, text, err) && read_options(config, root, text, err);
+}
+
+bool config_read(struct config *config, const char *folder, struct error *err)
+{
+    const char *extension = strrchr(folder, '.');
+    if (extension && strcasecmp(extension, ".gguf") == 0)
+        return error_set(err, ERROR_UNSUPPORTED, "%s: GGUF files are not supported yet; use a safetensors checkpoint",
+                         folder);
+    char *path = string_format("%s/config.json", folder);
+    cJSON *root = json_parse_file(path, err);
+    bool ok = root && (config_from_json(config, root, err) || error_wrap(err, "%s", path));
+    cJSON_Delete(root);
+    free(path);
+    return ok;
+}

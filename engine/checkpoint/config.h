@@ -1,0 +1,63 @@
+/* A model's shape, from its config.json or by its published name. Plain data; any thread. */
+#pragma once
+
+#include <cjson/cJSON.h>
+
+#include "engine/base/error.h"
+#include "kernels/ops.h"
+
+enum { CONFIG_MAX_LAYERS = 256 };
+
+enum layer_kind { LAYER_DELTANET, LAYER_ATTENTION };
+
+struct config {
+    int layer_count;
+    enum layer_kind layer_kinds[CONFIG_MAX_LAYERS];
+    int hidden, ffn, vocab_size;
+    int max_positions;
+    int query_heads, kv_heads;  /* of attention */
+    int key_heads, value_heads; /* of DeltaNet */
+    enum gate output_gate;      /* of DeltaNet */
+    float epsilon, rope_theta;
+    bool tied_head; /* the embedding is also the output matrix */
+};
+
+/* Both refuse, by its key, whatever deltad cannot run. */
+bool config_read(struct config *config, const char *folder, struct error *err);
+bool config_from_json(struct config *config, const cJSON *root, struct error *err);
+
+/* `name` is like "4B", "Qwen3.5-4B" or "Qwen/Qwen3.5-4B". */
+bool config_published(struct config *config, const char *name, struct error *err);
+
+/* Makes the last of every `interval` layers attention, and the others DeltaNet. */
+static inline void config_attend_every(struct config *config, int interval)
+{
+    for (int layer = 0; layer < config->layer_count; layer++)
+        config->layer_kinds[layer] = (layer + 1) % interval ? LAYER_DELTANET : LAYER_ATTENTION;
+}
+
+static inline int config_count_layers(const struct config *config, enum layer_kind kind)
+{
+    int count = 0;
+    for (int layer = 0; layer < config->layer_count; layer++)
+        count += config->layer_kinds[layer] == kind;
+    return count;
+}
+
+/* q | k | v */
+static inline int config_conv_channels(const struct config *config)
+{
+    return (2 * config->key_heads + config->value_heads) * DELTANET_HEAD_DIM;
+}
+
+/* The rows of a DeltaNet layer's fused input projection: q | k | v | z | beta | decay. */
+static inline int config_deltanet_inputs(const struct config *config)
+{
+    return config_conv_channels(config) + config->value_heads * (DELTANET_HEAD_DIM + 2);
+}
+
+/* The rows of an attention layer's fused input projection: (query | gate) for each head | k | v. */
+static inline int config_attention_inputs(const struct config *config)
+{
+    return 2 * (config->query_heads + config->kv_heads) * ATTENTION_HEAD_DIM;
+}

@@ -1,0 +1,67 @@
+/* The shapes of the published dense models, so that they can run on seeded weights with no download. Any thread. */
+#include <string.h>
+#include <strings.h>
+
+#include "engine/checkpoint/config.h"
+
+enum { ATTENTION_INTERVAL = 4 };
+
+static const struct published {
+    const char *size;
+    const char *minor_versions; /* of Qwen3, that were released at this size */
+    int layer_count, hidden, ffn, query_heads, kv_heads, value_heads;
+    bool tied_head;
+} published[] = {
+    {"0.8B", "5", 24, 1024, 3584, 8, 2, 16, true},     {"2B", "5", 24, 2048, 6144, 8, 2, 16, true},
+    {"4B", "5", 32, 2560, 9216, 16, 4, 32, true},      {"9B", "5", 32, 4096, 12288, 16, 4, 32, false},
+    {"27B", "568", 64, 5120, 17408, 24, 4, 48, false},
+};
+
+static const char *skip_prefix(const char *text, const char *prefix)
+{
+    size_t length = strlen(prefix);
+    return strncasecmp(text, prefix, length) == 0 ? text + length : text;
+}
+
+static bool is_called(const struct published *model, const char *name)
+{
+    if (strcasecmp(name, model->size) == 0)
+        return true;
+    name = skip_prefix(name, "Qwen/");
+    const char *minor = skip_prefix(name, "Qwen3.");
+    return minor != name && minor[0] && strchr(model->minor_versions, minor[0]) && minor[1] == '-' &&
+           strcasecmp(minor + 2, model->size) == 0;
+}
+
+static struct config config_of(const struct published *model)
+{
+    struct config config = {
+        .layer_count = model->layer_count,
+        .hidden = model->hidden,
+        .ffn = model->ffn,
+        .vocab_size = 248320,
+        .max_positions = 262144,
+        .query_heads = model->query_heads,
+        .kv_heads = model->kv_heads,
+        .key_heads = 16,
+        .value_heads = model->value_heads,
+        .output_gate = GATE_SILU,
+        .epsilon = 1e-6F,
+        .rope_theta = 1e7F,
+        .tied_head = model->tied_head,
+    };
+    config_attend_every(&config, ATTENTION_INTERVAL);
+    return config;
+}
+
+bool config_published(struct config *config, const char *name, struct error *err)
+{
+    for (size_t i = 0; i < sizeof published / sizeof *published; i++) {
+        if (is_called(&published[i], name)) {
+            *config = config_of(&published[i]);
+            return true;
+        }
+    }
+    return error_set(err, ERROR_NOT_FOUND, "no published dense model is called '%s'; use 0.8B, 2B, 4B, 9B or 27B",
+                     name);
+}

@@ -1,0 +1,124 @@
+/* Finds the CUDA back end or takes the CPU's, and waits for a device's fences. One thread at a time. */
+#include "engine/model/backend.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/log.h"
+#include "engine/base/memory.h"
+
+/* A nap ends up to 0.1 ms late, which a short step would feel and a long one does not. */
+static const double BUSY_WAIT_SECONDS = 0.005;
+static const struct timespec NAP = {.tv_nsec = 20000};
+static const double DRAIN_SECONDS = 600;
+
+static bool has_nvidia_device_node(void)
+{
+    glob_t nodes;
+    bool found = glob("/dev/nvidia[0-9]*", GLOB_NOSORT, NULL, &nodes) == 0;
+    globfree(&nodes);
+    return found;
+}
+
+static char *path_beside_program(const char *name)
+{
+    char program[PATH_MAX] = "";
+    const char *slash = readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+    return slash ? string_format("%.*s/%s", (int)(slash - program), program, name) : string_copy(name);
+}
+
+/* The library stays loaded: the CUDA runtime has exit handlers in it. */
+static const struct ops *load_cuda_ops(char cause[DEVICE_MESSAGE_BYTES])
+{
+    char *path = path_beside_program(CUDA_LIBRARY);
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    const struct ops *ops = library ? dlsym(library, CUDA_OPS_SYMBOL) : NULL;
+    if (!ops)
+        snprintf(cause, DEVICE_MESSAGE_BYTES, "%s", dlerror());
+    free(path);
+    return ops;
+}
+
+static enum open_status open_ops(struct backend *backend, const struct ops *ops, char cause[DEVICE_MESSAGE_BYTES])
+{
+    struct device *device = NULL;
+    enum open_status status = ops->open(&device, cause);
+    if (status == OPEN_OK)
+        *backend = (struct backend){ops, device};
+    return status;
+}
+
+static enum open_status open_cuda(struct backend *backend, char cause[DEVICE_MESSAGE_BYTES])
+{
+    const struct ops *ops = load_cuda_ops(cause);
+    if (!ops)
+        return has_nvidia_device_node() ? OPEN_FAILED : OPEN_ABSENT;
+    return open_ops(backend, ops, cause);
+}
+
+bool backend_open(struct backend *backend, enum device_choice choice, struct error *err)
+{
+    if (choice == DEVICE_CPU)
+        return backend_open_ops(backend, &cpu_ops, err);
+
+    char cause[DEVICE_MESSAGE_BYTES] = "";
+    enum open_status status = open_cuda(backend, cause);
+    if (status == OPEN_OK)
+        return true;
+    if (status == OPEN_FAILED)
+        return error_set(err, ERROR_DEVICE,
+                         "this machine's GPU cannot be used (%s); fix that, or run with --device cpu", cause);
+    if (choice == DEVICE_CUDA)
+        return error_set(err, ERROR_DEVICE, "this machine has no CUDA GPU (%s); run with --device cpu", cause);
+    log_info("no GPU found, so the model runs on the CPU");
+    log_debug("CUDA: %s", cause);
+    return backend_open_ops(backend, &cpu_ops, err);
+}
+
+bool backend_open_ops(struct backend *backend, const struct ops *ops, struct error *err)
+{
+    char cause[DEVICE_MESSAGE_BYTES] = "";
+    if (open_ops(backend, ops, cause) != OPEN_OK)
+        return error_set(err, ERROR_DEVICE, "the %s back end cannot start: %s", ops->name, cause);
+    return true;
+}
+
+void backend_close(struct backend *backend)
+{
+    if (backend->ops)
+        backend->ops->close(backend->device);
+    *backend = (struct backend){0};
+}
+
+bool backend_wait(const struct backend *backend, int fence, double deadline, struct error *err)
+{
+    const struct ops *ops = backend->ops;
+    double start = clock_now();
+    enum fence_status status = FENCE_PENDING;
+    while ((status = ops->poll(backend->device, fence)) == FENCE_PENDING) {
+        double now = clock_now();
+        if (now > deadline)
+            return error_set(err, ERROR_DEVICE, "the %s device did not finish its work by the deadline", ops->name);
+        if (now - start < BUSY_WAIT_SECONDS)
+            sched_yield();
+        else
+            nanosleep(&NAP, NULL);
+    }
+    if (status == FENCE_REACHED)
+        return true;
+    const char *cause = ops->failure(backend->device);
+    return error_set(err, ERROR_DEVICE, "the %s device failed: %s", ops->name, cause ? cause : "it gave no cause");
+}
+
+bool backend_drain(const struct backend *backend, int fence, struct error *err)
+{
+    backend->ops->signal(backend->device, fence);
+    return backend_wait(backend, fence, clock_now() + DRAIN_SECONDS, err);
+}

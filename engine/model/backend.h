@@ -1,0 +1,27 @@
+/* Chooses a back end and opens its device. One thread at a time. */
+#pragma once
+
+#include "engine/engine.h"
+#include "kernels/ops.h"
+
+struct backend {
+    const struct ops *ops;
+    struct device *device;
+};
+
+/* DEVICE_AUTO takes the CPU only on a machine with no GPU: a GPU that cannot be used is an error. */
+bool backend_open(struct backend *backend, enum device_choice choice, struct error *err);
+bool backend_open_ops(struct backend *backend, const struct ops *ops, struct error *err);
+/* Harmless on a zeroed one. */
+void backend_close(struct backend *backend);
+
+/* Waits for a signalled fence, until clock_now() passes `deadline`. Fails with the device's own first failure. */
+bool backend_wait(const struct backend *backend, int fence, double deadline, struct error *err);
+/* Signals `fence` and waits for it, for as long as start-up work may take. */
+bool backend_drain(const struct backend *backend, int fence, struct error *err);
+
+/* Whether "device memory" is the host's own. */
+static inline bool backend_is_host(const struct backend *backend)
+{
+    return backend->ops->open == cpu_ops.open;
+}

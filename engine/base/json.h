@@ -10,11 +10,17 @@
 
 #include "engine/base/buffer.h"
 
+#define JSON_HELD_NUL "\xC0\x80"
+
+/* Deeper input is refused, so code may recurse over any parsed tree. */
+enum { JSON_MAX_DEPTH = 128 };
+
+/* A repeated key keeps its first place and its last value, as in Python. An error gives the cause and byte offset. */
 cJSON *json_parse(const char *text, size_t length, struct error *err);
 /* The error names the file. */
 cJSON *json_parse_file(const char *path, struct error *err);
 
-/* Case-sensitive; the last duplicate wins. NULL if `object` is NULL or no object, or the member is absent or null. */
+/* Case-sensitive. NULL if `object` is NULL or no object, or the member is absent or null. */
 const cJSON *json_get(const cJSON *object, const char *key);
 /* The member's text, or NULL if it is no string. */
 const char *json_get_string(const cJSON *object, const char *key);
@@ -35,3 +41,5 @@ enum json_style {
 };
 
 void json_print(struct buffer *out, const cJSON *node, enum json_style style);
+/* Python's repr() of a float: the fewest digits that read back as `value`, or nan, inf and -inf. */
+void json_print_float(struct buffer *out, double value);

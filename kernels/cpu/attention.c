@@ -1,0 +1,201 @@
+/* Gated attention over paged keys and values, which a page holds as [PAGE_TOKENS, 256].
+ *
+ * A query walks its sequence page by page with a running softmax, the same way in a prefill and in a decode. A prefill
+ * gives each thread a tile of one KV head; a decode, having few rows, gives it one query head. */
+#include <string.h>
+
+#include "kernels/cpu/cpu.h"
+
+enum { DIM = ATTENTION_HEAD_DIM, PAGE_FLOATS = PAGE_TOKENS * DIM, ROTARY_PAIRS = ROTARY_DIM / 2 };
+
+/* One row of the step. */
+struct token {
+    const struct device *device;
+    const struct attention_args *args;
+    const int32_t *blocks; /* of its sequence's pages */
+    int row, position;
+    float cosines[ROTARY_PAIRS], sines[ROTARY_PAIRS];
+};
+
+/* One head's softmax over the keys so far, relative to the largest score among them. */
+struct running_softmax {
+    float values[DIM];
+    float largest, total;
+};
+
+static struct token token_at(const struct device *device, const struct attention_args *args,
+                             const struct segment *segment, int row)
+{
+    struct token token = {
+        .device = device,
+        .args = args,
+        .blocks = args->batch->page_table + (size_t)segment->slot * args->batch->max_pages,
+        .row = row,
+        .position = segment->position + row - segment->first_row,
+    };
+    for (int pair = 0; pair < ROTARY_PAIRS; pair++) {
+        float angle = (float)token.position * args->rotary_frequencies[pair];
+        token.cosines[pair] = cosf(angle);
+        token.sines[pair] = sinf(angle);
+    }
+    return token;
+}
+
+/* The token's input, seen as vectors of DIM. */
+static const float *input_vector(const struct token *token, int index)
+{
+    return (const float *)token->args->in + (size_t)token->row * token->args->in_stride + (size_t)index * DIM;
+}
+
+static float *output_of(const struct attention_args *args, int row, int head)
+{
+    return (float *)args->out + ((size_t)row * args->query_heads + head) * DIM;
+}
+
+/* The values follow the keys. */
+static float *page_keys(const struct token *token, int page, int kv_head)
+{
+    char *block = (char *)token->args->pages + token->blocks[page] * token->args->block_bytes;
+    return (float *)block + (size_t)kv_head * 2 * PAGE_FLOATS;
+}
+
+static void norm_and_rotate(const struct token *token, float out[DIM], const float in[DIM], const float weight[DIM])
+{
+    cpu_rms_norm(token->device, out, in, weight, DIM, token->args->epsilon);
+    for (int pair = 0; pair < ROTARY_PAIRS; pair++) {
+        float low = out[pair], high = out[pair + ROTARY_PAIRS];
+        out[pair] = low * token->cosines[pair] - high * token->sines[pair];
+        out[pair + ROTARY_PAIRS] = high * token->cosines[pair] + low * token->sines[pair];
+    }
+}
+
+static void store(const struct token *token)
+{
+    const struct attention_args *args = token->args;
+    for (int head = 0; head < args->kv_heads; head++) {
+        float *key =
+            page_keys(token, token->position / PAGE_TOKENS, head) + (size_t)(token->position % PAGE_TOKENS) * DIM;
+        norm_and_rotate(token, key, input_vector(token, 2 * args->query_heads + head), args->key_norm);
+        memcpy(key + PAGE_FLOATS, input_vector(token, 2 * args->query_heads + args->kv_heads + head),
+               DIM * sizeof *key);
+    }
+}
+
+/* Turns `products`, of one query with `count` keys, into weights, and takes in the keys' values. */
+static void absorb(const struct device *device, struct running_softmax *softmax, float *products, const float *values,
+                   int count)
+{
+    const float scale = 1 / sqrtf(DIM);
+    float largest = softmax->largest;
+    for (int i = 0; i < count; i++)
+        largest = products[i] > largest ? products[i] : largest;
+
+    float shrink = expf((softmax->largest - largest) * scale);
+    softmax->largest = largest;
+    softmax->total *= shrink;
+    for (int i = 0; i < DIM; i++)
+        softmax->values[i] *= shrink;
+
+    for (int i = 0; i < count; i++) {
+        products[i] = expf((products[i] - largest) * scale);
+        softmax->total += products[i];
+    }
+    device->vector->combine(softmax->values, products, values, count, DIM);
+}
+
+/* The heads share a KV head. */
+static void attend(const struct token *token, int first_head, int heads)
+{
+    const struct attention_args *args = token->args;
+    int kv_head = first_head / (args->query_heads / args->kv_heads);
+    _Alignas(CACHE_LINE_BYTES) float queries[MAX_QUERY_GROUP][DIM];
+    struct running_softmax softmaxes[MAX_QUERY_GROUP];
+    for (int i = 0; i < heads; i++) {
+        norm_and_rotate(token, queries[i], input_vector(token, 2 * (first_head + i)), args->query_norm);
+        softmaxes[i] = (struct running_softmax){.largest = -INFINITY};
+    }
+
+    for (int page = 0; page * PAGE_TOKENS <= token->position; page++) {
+        const float *keys = page_keys(token, page, kv_head);
+        int count = cpu_min(PAGE_TOKENS, token->position + 1 - page * PAGE_TOKENS);
+        float products[MAX_QUERY_GROUP][PAGE_TOKENS];
+        token->device->vector->multiply(&(struct product){.out = products[0],
+                                                          .out_stride = PAGE_TOKENS,
+                                                          .in = queries[0],
+                                                          .rows = heads,
+                                                          .weight = keys,
+                                                          .format = FORMAT_F32,
+                                                          .outputs = count,
+                                                          .columns = DIM});
+        for (int i = 0; i < heads; i++)
+            absorb(token->device, &softmaxes[i], products[i], keys + PAGE_FLOATS, count);
+    }
+
+    for (int i = 0; i < heads; i++) {
+        const float *gate = input_vector(token, 2 * (first_head + i) + 1);
+        float *out = output_of(args, token->row, first_head + i);
+        for (int column = 0; column < DIM; column++)
+            out[column] = softmaxes[i].values[column] / softmaxes[i].total * cpu_sigmoid(gate[column]);
+    }
+}
+
+static void store_segments(const struct device *device, const struct attention_args *args, int first, int end)
+{
+    for (int i = first; i < end; i++) {
+        const struct segment *segment = &args->batch->segments[i];
+        for (int row = 0; row < segment->rows && segment->slot != NO_SLOT; row++) {
+            struct token token = token_at(device, args, segment, segment->first_row + row);
+            store(&token);
+        }
+    }
+}
+
+/* How many threads the keys that these segments see are worth. */
+static int threads_for(const struct device *device, const struct attention_args *args, int first, int end)
+{
+    size_t pairs = 0;
+    for (int i = first; i < end; i++) {
+        const struct segment *segment = &args->batch->segments[i];
+        pairs += (size_t)segment->rows * (segment->position + segment->rows);
+    }
+    return cpu_threads_for(device, pairs * args->query_heads * DIM);
+}
+
+void cpu_attention_prefill(struct device *device, const struct attention_args *args)
+{
+    const struct batch *batch = args->batch;
+    int group = args->query_heads / args->kv_heads;
+    store_segments(device, args, batch->decodes, batch->segment_count);
+
+    int threads = threads_for(device, args, batch->decodes, batch->segment_count);
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+    for (int i = 0; i < batch->tile_count; i++) {
+        for (int kv_head = 0; kv_head < args->kv_heads; kv_head++) {
+            const struct tile *tile = &batch->tiles[i];
+            for (int row = tile->first_row; row < tile->first_row + tile->rows; row++) {
+                struct token token = token_at(device, args, &batch->segments[tile->segment], row);
+                attend(&token, kv_head * group, group);
+            }
+        }
+    }
+}
+
+void cpu_attention_decode(struct device *device, const struct attention_args *args)
+{
+    const struct batch *batch = args->batch;
+    store_segments(device, args, 0, batch->decodes);
+
+    int threads = threads_for(device, args, 0, batch->decodes);
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+    for (int i = 0; i < batch->decodes; i++) {
+        for (int head = 0; head < args->query_heads; head++) {
+            const struct segment *segment = &batch->segments[i];
+            if (segment->slot == NO_SLOT) {
+                memset(output_of(args, segment->first_row, head), 0, DIM * sizeof(float));
+                continue;
+            }
+            struct token token = token_at(device, args, segment, segment->first_row);
+            attend(&token, head, 1);
+        }
+    }
+}

@@ -1,0 +1,214 @@
+/* The CPU as a device: its memory, its failure and its table of ops. One thread at a time. */
+#include <omp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/format.h"
+
+enum { MAPPING_HEADER_BYTES = 4096 }; /* holds the mapping's length, and keeps what follows on a page boundary */
+
+void cpu_fail(struct device *device, const char *format, ...)
+{
+    if (device->failure[0])
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(device->failure, sizeof device->failure, format, arguments);
+    va_end(arguments);
+}
+
+static void *allocate(struct device *device, size_t bytes)
+{
+    (void)device;
+    size_t length = MAPPING_HEADER_BYTES + bytes;
+    if (length < bytes)
+        return NULL;
+    size_t *mapping = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED)
+        return NULL;
+    *mapping = length;
+    return (char *)mapping + MAPPING_HEADER_BYTES;
+}
+
+static void release(struct device *device, void *memory)
+{
+    (void)device;
+    if (!memory)
+        return;
+    size_t *mapping = (size_t *)((char *)memory - MAPPING_HEADER_BYTES);
+    munmap(mapping, *mapping);
+}
+
+static enum open_status open_device(struct device **opened, char message[DEVICE_MESSAGE_BYTES])
+{
+    struct device *device = calloc(1, sizeof *device);
+    if (!device) {
+        (void)snprintf(message, DEVICE_MESSAGE_BYTES, "out of memory");
+        return OPEN_FAILED;
+    }
+    const struct vector_ops *avx2 = vector_avx2();
+    device->vector = avx2 ? avx2 : &vector_portable;
+    device->threads = omp_get_max_threads();
+    (void)snprintf(device->description, sizeof device->description, "CPU (%d thread%s, %s)", device->threads,
+                   device->threads == 1 ? "" : "s", device->vector->name);
+    *opened = device;
+    return OPEN_OK;
+}
+
+static void close_device(struct device *device)
+{
+    release(device, device->normed);
+    release(device, device->candidates);
+    free(device);
+}
+
+static const char *describe(struct device *device)
+{
+    return device->description;
+}
+
+/* Unlike sysconf(), the kernel's estimate counts the file cache that it would give up. */
+static size_t available_bytes(void)
+{
+    static const char label[] = "MemAvailable:";
+    size_t bytes = (size_t)sysconf(_SC_AVPHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    FILE *file = fopen("/proc/meminfo", "re");
+    if (!file)
+        return bytes;
+    char line[128];
+    while (fgets(line, sizeof line, file))
+        if (strncmp(line, label, strlen(label)) == 0)
+            bytes = strtoull(line + strlen(label), NULL, 10) * 1024;
+    (void)fclose(file);
+    return bytes;
+}
+
+static void measure_memory(struct device *device, size_t *free_bytes, size_t *total_bytes)
+{
+    (void)device;
+    *free_bytes = available_bytes();
+    *total_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static size_t normed_floats(const struct workload *workload)
+{
+    return (size_t)(workload->rows > workload->logit_rows ? workload->rows : workload->logit_rows) * workload->hidden;
+}
+
+static size_t candidate_bytes(const struct device *device, const struct workload *workload)
+{
+    return sizeof(struct candidate) * device->threads * workload->vocab_size;
+}
+
+static size_t workspace_bytes(struct device *device, const struct workload *workload)
+{
+    return normed_floats(workload) * sizeof(float) + candidate_bytes(device, workload);
+}
+
+static bool reserve(struct device *device, const struct workload *workload)
+{
+    device->normed = allocate(device, normed_floats(workload) * sizeof(float));
+    device->candidates = allocate(device, candidate_bytes(device, workload));
+    if (!device->normed || !device->candidates) {
+        cpu_fail(device, "no room for a workspace of %zu bytes", workspace_bytes(device, workload));
+        return false;
+    }
+    device->normed_floats = normed_floats(workload);
+    device->vocab_size = workload->vocab_size;
+    return true;
+}
+
+static void copy(struct device *device, void *to, const void *from, size_t bytes)
+{
+    (void)device;
+    if (bytes)
+        memcpy(to, from, bytes);
+}
+
+static void fill(struct device *device, void *to, int byte, size_t bytes)
+{
+    (void)device;
+    memset(to, byte, bytes);
+}
+
+static void fill_random(struct device *device, void *to, enum format format, size_t count, uint64_t seed, float low,
+                        float high)
+{
+#pragma omp parallel for num_threads(cpu_threads_for(device, count))
+    for (size_t i = 0; i < count; i++)
+        format_store(to, format, i, low + (high - low) * noise_uniform(seed, i));
+}
+
+/* One load brings a whole cache line, and a core keeps more lines in flight when it follows several streams. */
+static void read_memory(struct device *device, const void *memory, size_t bytes)
+{
+    enum { STREAMS = 8, PREFETCH_BYTES = 2048 };
+    size_t stream_bytes = bytes / STREAMS;
+#pragma omp parallel for num_threads(device->threads)
+    for (size_t offset = 0; offset < stream_bytes; offset += CACHE_LINE_BYTES) {
+        for (size_t stream = 0; stream < STREAMS; stream++) {
+            const char *line = (const char *)memory + stream * stream_bytes + offset;
+            __builtin_prefetch(line + PREFETCH_BYTES, 0, 2);
+            (void)*(const volatile char *)line;
+        }
+    }
+}
+
+static void signal_fence(struct device *device, int fence)
+{
+    (void)device;
+    (void)fence;
+}
+
+static enum fence_status poll_fence(struct device *device, int fence)
+{
+    (void)fence;
+    return device->failure[0] ? FENCE_FAILED : FENCE_REACHED;
+}
+
+static const char *failure(struct device *device)
+{
+    return device->failure[0] ? device->failure : NULL;
+}
+
+const struct ops cpu_ops = {
+    .name = "cpu",
+    .activation_format = FORMAT_F32,
+    .matrix_format = {FORMAT_F32, FORMAT_F16, FORMAT_BF16},
+
+    .open = open_device,
+    .close = close_device,
+    .describe = describe,
+    .memory = measure_memory,
+    .workspace_bytes = workspace_bytes,
+    .reserve = reserve,
+
+    .allocate = allocate,
+    .release = release,
+    .allocate_staging = allocate,
+    .release_staging = release,
+    .upload = copy,
+    .download = copy,
+    .fill = fill,
+    .fill_random = fill_random,
+    .read = read_memory,
+
+    .signal = signal_fence,
+    .poll = poll_fence,
+    .failure = failure,
+
+    .begin = cpu_begin,
+    .embed = cpu_embed,
+    .linear = cpu_linear,
+    .deltanet_prefill = cpu_deltanet_prefill,
+    .deltanet_decode = cpu_deltanet_decode,
+    .attention_prefill = cpu_attention_prefill,
+    .attention_decode = cpu_attention_decode,
+    .select = cpu_select,
+    .sample = cpu_sample,
+    .score = cpu_score,
+};

@@ -1,0 +1,150 @@
+/* The inner loops for x86-64 with AVX2, FMA and F16C. Any thread.
+ *
+ * A product is cut into register tiles of 4 rows by 3 outputs: 12 sums, 3 weights and 1 input fill the 16 registers. */
+#include "kernels/cpu/vector.h"
+
+#ifdef __x86_64__
+
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2,fma,f16c")))
+/* Inlined where its shape and format are constants, so that its arrays become registers. */
+#define SPECIALISED AVX2 static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum { REGISTER_ROWS = 4, REGISTER_OUTPUTS = 3, RUN_VECTORS = VECTOR_RUN / VECTOR_LANES };
+
+SPECIALISED __m256 load_weights(const char *weights, enum format format)
+{
+    if (format == FORMAT_F32)
+        return _mm256_loadu_ps((const float *)weights);
+    __m128i packed = _mm_loadu_si128((const __m128i *)weights);
+    if (format == FORMAT_F16)
+        return _mm256_cvtph_ps(packed);
+    /* One shuffle, where widening and shifting would take a port from the multiplications. */
+    __m256i to_upper_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, //
+                                               -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(packed), to_upper_halves));
+}
+
+SPECIALISED float sum_lanes(__m256 lanes)
+{
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps(lanes, 1));
+    __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+SPECIALISED void multiply_tile(const struct product *product, enum format format, size_t first_row, int rows,
+                               size_t first_output, int outputs)
+{
+    size_t columns = product->columns;
+    size_t value_bytes = format_bytes(format);
+    const float *in = product->in + first_row * columns;
+    const char *weight = (const char *)product->weight + first_output * columns * value_bytes;
+    const char *ahead = weight + outputs * columns * value_bytes;
+
+    __m256 sums[REGISTER_ROWS][REGISTER_OUTPUTS] = {0};
+    for (size_t column = 0; column < columns; column += VECTOR_LANES) {
+        /* The processor's own prefetcher loses the thread among several short rows. */
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += value_bytes * VECTOR_LANES * outputs;
+
+        __m256 weights[REGISTER_OUTPUTS];
+        UNROLLED for (int output = 0; output < outputs; output++) weights[output] =
+            load_weights(weight + (output * columns + column) * value_bytes, format);
+        UNROLLED for (int row = 0; row < rows; row++)
+        {
+            __m256 inputs = _mm256_loadu_ps(in + row * columns + column);
+            UNROLLED for (int output = 0; output < outputs; output++) sums[row][output] =
+                _mm256_fmadd_ps(inputs, weights[output], sums[row][output]);
+        }
+    }
+
+    float *out = product->out + first_row * product->out_stride + first_output;
+    UNROLLED for (int row = 0; row < rows; row++)
+    {
+        UNROLLED for (int output = 0; output < outputs; output++) out[row * product->out_stride + output] =
+            sum_lanes(sums[row][output]);
+    }
+}
+
+SPECIALISED void multiply_rows(const struct product *product, enum format format, int first_row, int rows)
+{
+    int output = 0;
+    for (; output + REGISTER_OUTPUTS <= product->outputs; output += REGISTER_OUTPUTS)
+        multiply_tile(product, format, first_row, rows, output, REGISTER_OUTPUTS);
+    for (; output < product->outputs; output++)
+        multiply_tile(product, format, first_row, rows, output, 1);
+}
+
+SPECIALISED void multiply_format(const struct product *product, enum format format)
+{
+    int row = 0;
+    for (; row + REGISTER_ROWS <= product->rows; row += REGISTER_ROWS)
+        multiply_rows(product, format, row, REGISTER_ROWS);
+    for (; row + 2 <= product->rows; row += 2)
+        multiply_rows(product, format, row, 2);
+    if (row < product->rows)
+        multiply_rows(product, format, row, 1);
+}
+
+AVX2 static void multiply(const struct product *product)
+{
+    if (product->format == FORMAT_BF16)
+        multiply_format(product, FORMAT_BF16);
+    else if (product->format == FORMAT_F16)
+        multiply_format(product, FORMAT_F16);
+    else
+        multiply_format(product, FORMAT_F32);
+}
+
+AVX2 static void combine(float *sum, const float *shares, const float *rows, int count, int width)
+{
+    for (int column = 0; column < width; column += VECTOR_RUN) {
+        __m256 sums[RUN_VECTORS];
+        UNROLLED for (size_t v = 0; v < RUN_VECTORS; v++) sums[v] = _mm256_loadu_ps(sum + column + v * VECTOR_LANES);
+        const float *run = rows + column;
+        for (int i = 0; i < count; i++, run += width) {
+            __m256 share = _mm256_set1_ps(shares[i]);
+            UNROLLED for (size_t v = 0; v < RUN_VECTORS; v++) sums[v] =
+                _mm256_fmadd_ps(share, _mm256_loadu_ps(run + v * VECTOR_LANES), sums[v]);
+        }
+        UNROLLED for (size_t v = 0; v < RUN_VECTORS; v++) _mm256_storeu_ps(sum + column + v * VECTOR_LANES, sums[v]);
+    }
+}
+
+AVX2 static void rank_one(float *rows, float decay, const float *shares, const float *update, int count, int width)
+{
+    __m256 decays = _mm256_set1_ps(decay);
+    for (int i = 0; i < count; i++, rows += width) {
+        __m256 share = _mm256_set1_ps(shares[i]);
+        UNROLLED for (int column = 0; column < width; column += VECTOR_LANES)
+        {
+            __m256 decayed = _mm256_mul_ps(decays, _mm256_loadu_ps(rows + column));
+            _mm256_storeu_ps(rows + column, _mm256_fmadd_ps(share, _mm256_loadu_ps(update + column), decayed));
+        }
+    }
+}
+
+/* Not every compiler's __builtin_cpu_supports() knows F16C. */
+static bool has_f16c(void)
+{
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+const struct vector_ops *vector_avx2(void)
+{
+    static const struct vector_ops avx2 = {"AVX2", multiply, combine, rank_one};
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c() ? &avx2 : NULL;
+}
+
+#else
+
+const struct vector_ops *vector_avx2(void)
+{
+    return NULL;
+}
+
+#endif

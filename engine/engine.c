@@ -1,0 +1,319 @@
+/* The engine thread, which passes steps from the scheduler to the executor and results back, and the mailbox through
+ * which every other thread reaches it. */
+#include "engine/engine.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/log.h"
+#include "engine/base/memory.h"
+#include "engine/engine_start.h"
+#include "engine/scheduler/scheduler.h"
+
+/* Seconds. On a CPU, one step of a large model can take many minutes. */
+enum { DEFAULT_STEP_TIMEOUT = 60, DEFAULT_SYNCHRONOUS_STEP_TIMEOUT = 3600 };
+
+static const struct error shutting_down = {ERROR_UNAVAILABLE, "the engine is shutting down"};
+
+/* All that threads share. The lock is never held while a step is planned or run. */
+struct mailbox {
+    pthread_mutex_t lock;
+    pthread_cond_t for_engine, for_callers;
+
+    struct sequence_list arrivals;
+    int arrival_count;
+    uint64_t *cancels;
+    size_t cancel_count, cancel_capacity;
+    bool closed; /* to new requests */
+
+    struct event_list events;
+    struct engine_stats stats;
+    const struct error *failure;
+    bool finished; /* the last event is posted */
+};
+
+struct engine {
+    struct engine_setup setup;
+    struct engine_info info;
+    pthread_t thread;
+    struct mailbox mailbox;
+    struct event_list delivered; /* of the thread that calls engine_events() */
+
+    /* The engine thread's own. */
+    struct scheduler *scheduler;
+    struct event_list unposted;
+    double deadline; /* of the oldest step in flight */
+    struct error failure;
+};
+
+/* Hands the scheduler what has come in, first sleeping if it has no work. False once the mailbox is closed. */
+static bool read_mailbox(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    struct sequence_list arrivals = TAILQ_HEAD_INITIALIZER(arrivals);
+
+    pthread_mutex_lock(&mailbox->lock);
+    while (scheduler_idle(engine->scheduler) && !mailbox->arrival_count && !mailbox->cancel_count && !mailbox->closed)
+        pthread_cond_wait(&mailbox->for_engine, &mailbox->lock);
+    TAILQ_CONCAT(&arrivals, &mailbox->arrivals, link);
+    mailbox->stats.waiting += mailbox->arrival_count;
+    uint64_t *cancels = mailbox->cancels;
+    size_t cancel_count = mailbox->cancel_count;
+    bool open = !mailbox->closed;
+    mailbox->arrival_count = 0;
+    mailbox->cancels = NULL;
+    mailbox->cancel_count = mailbox->cancel_capacity = 0;
+    pthread_mutex_unlock(&mailbox->lock);
+
+    while (!TAILQ_EMPTY(&arrivals)) {
+        struct sequence *sequence = TAILQ_FIRST(&arrivals);
+        TAILQ_REMOVE(&arrivals, sequence, link);
+        scheduler_add(engine->scheduler, sequence);
+    }
+    for (size_t i = 0; i < cancel_count; i++)
+        scheduler_cancel(engine->scheduler, cancels[i]);
+    free(cancels);
+    return open;
+}
+
+/* Events and stats appear together, so whoever sees a request end also sees it counted. */
+static void post_progress(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    bool has_events = engine->unposted.count > 0;
+    pthread_mutex_lock(&mailbox->lock);
+    event_list_move(&mailbox->events, &engine->unposted);
+    mailbox->stats = scheduler_stats(engine->scheduler);
+    pthread_mutex_unlock(&mailbox->lock);
+    if (has_events)
+        pthread_cond_broadcast(&mailbox->for_callers);
+}
+
+static void restart_deadline(struct engine *engine)
+{
+    engine->deadline = clock_now() + engine->setup.step_timeout;
+}
+
+static void enqueue_step(struct engine *engine, const struct step *step)
+{
+    struct executor *executor = engine->setup.executor;
+    if (scheduler_steps_in_flight(engine->scheduler) == 1)
+        restart_deadline(engine);
+    executor->forward(executor, step);
+    executor->finish(executor, step);
+}
+
+static bool collect_step(struct engine *engine)
+{
+    struct executor *executor = engine->setup.executor;
+    struct step_result result;
+    if (!executor->collect(executor, engine->deadline, &result, &engine->failure))
+        return false;
+    /* A synchronous step cannot be abandoned, so it is judged once it is over. */
+    if (executor->synchronous && clock_now() > engine->deadline)
+        return error_set(&engine->failure, ERROR_DEVICE, "a step ran past its deadline of %g s",
+                         engine->setup.step_timeout);
+    restart_deadline(engine);
+    scheduler_complete(engine->scheduler, &result);
+    post_progress(engine);
+    return true;
+}
+
+/* Until the mailbox closes. False if the executor fails first. */
+static bool serve(struct engine *engine)
+{
+    int depth = engine->setup.executor->synchronous ? 1 : STEPS_IN_FLIGHT;
+    while (read_mailbox(engine)) {
+        const struct step *step = scheduler_plan(engine->scheduler);
+        post_progress(engine);
+        if (step)
+            enqueue_step(engine, step);
+        int in_flight = scheduler_steps_in_flight(engine->scheduler);
+        bool may_plan_ahead = step && in_flight < depth;
+        if (in_flight && !may_plan_ahead && !collect_step(engine))
+            return false;
+    }
+    return true;
+}
+
+/* The device must be quiet before its memory is released. False if the executor fails first. */
+static bool wind_down(struct engine *engine)
+{
+    scheduler_abort(engine->scheduler, &shutting_down);
+    post_progress(engine);
+    while (scheduler_steps_in_flight(engine->scheduler))
+        if (!collect_step(engine))
+            return false;
+    return true;
+}
+
+static void fail(struct engine *engine)
+{
+    log_error("the engine has stopped: %s", engine->failure.message);
+    pthread_mutex_lock(&engine->mailbox.lock);
+    engine->mailbox.failure = &engine->failure;
+    engine->mailbox.closed = true;
+    pthread_mutex_unlock(&engine->mailbox.lock);
+
+    read_mailbox(engine);
+    scheduler_abort(engine->scheduler, &engine->failure);
+    post_progress(engine);
+}
+
+static void *run_thread(void *argument)
+{
+    struct engine *engine = argument;
+    if (!serve(engine) || !wind_down(engine))
+        fail(engine);
+
+    pthread_mutex_lock(&engine->mailbox.lock);
+    engine->mailbox.finished = true;
+    pthread_cond_broadcast(&engine->mailbox.for_callers);
+    pthread_mutex_unlock(&engine->mailbox.lock);
+    return NULL;
+}
+
+static struct engine *engine_new(const struct engine_setup *setup)
+{
+    const struct executor *executor = setup->executor;
+    struct engine *engine = memory_new(1, sizeof *engine);
+    engine->setup = *setup;
+    if (setup->step_timeout <= 0)
+        engine->setup.step_timeout = executor->synchronous ? DEFAULT_SYNCHRONOUS_STEP_TIMEOUT : DEFAULT_STEP_TIMEOUT;
+    engine->info = (struct engine_info){
+        .device = setup->device,
+        .vocab_size = executor->vocab_size,
+        .context_len = executor->context_len,
+        .slots = executor->slots,
+        .pages = executor->blocks,
+        .page_tokens = PAGE_TOKENS,
+    };
+    engine->scheduler = scheduler_new(executor, &engine->unposted);
+    pthread_mutex_init(&engine->mailbox.lock, NULL);
+    pthread_cond_init(&engine->mailbox.for_engine, NULL);
+    pthread_cond_init(&engine->mailbox.for_callers, NULL);
+    TAILQ_INIT(&engine->mailbox.arrivals);
+    return engine;
+}
+
+static void engine_free(struct engine *engine)
+{
+    scheduler_free(engine->scheduler);
+    event_list_free(&engine->unposted);
+    event_list_free(&engine->mailbox.events);
+    event_list_free(&engine->delivered);
+    pthread_cond_destroy(&engine->mailbox.for_engine);
+    pthread_cond_destroy(&engine->mailbox.for_callers);
+    pthread_mutex_destroy(&engine->mailbox.lock);
+    if (engine->setup.release)
+        engine->setup.release(engine->setup.owner);
+    free(engine);
+}
+
+struct engine *engine_start(const struct engine_setup *setup, struct error *err)
+{
+    struct engine *engine = engine_new(setup);
+    int status = pthread_create(&engine->thread, NULL, run_thread, engine);
+    if (status) {
+        error_format(err, ERROR_SYSTEM, "cannot start the engine's thread: %s", strerror(status));
+        engine_free(engine);
+        return NULL;
+    }
+    return engine;
+}
+
+const struct engine_info *engine_info(const struct engine *engine)
+{
+    return &engine->info;
+}
+
+bool engine_submit(struct engine *engine, const struct engine_request *request, struct error *err)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    struct sequence *sequence = sequence_new(request, engine->setup.executor, err);
+    if (!sequence)
+        return false;
+
+    pthread_mutex_lock(&mailbox->lock);
+    bool open = !mailbox->closed;
+    const struct error *failure = mailbox->failure;
+    if (open) {
+        TAILQ_INSERT_TAIL(&mailbox->arrivals, sequence, link);
+        mailbox->arrival_count++;
+    }
+    pthread_mutex_unlock(&mailbox->lock);
+    if (open) {
+        pthread_cond_signal(&mailbox->for_engine);
+        return true;
+    }
+
+    sequence_free(sequence);
+    if (failure)
+        return error_set(err, ERROR_UNAVAILABLE, "the engine has stopped: %s", failure->message);
+    *err = shutting_down;
+    return false;
+}
+
+void engine_cancel(struct engine *engine, uint64_t id)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    pthread_mutex_lock(&mailbox->lock);
+    if (!mailbox->closed) {
+        mailbox->cancels =
+            memory_grow(mailbox->cancels, &mailbox->cancel_capacity, mailbox->cancel_count + 1, sizeof id);
+        mailbox->cancels[mailbox->cancel_count++] = id;
+    }
+    pthread_mutex_unlock(&mailbox->lock);
+    pthread_cond_signal(&mailbox->for_engine);
+}
+
+size_t engine_events(struct engine *engine, const struct engine_event **events)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    event_list_clear(&engine->delivered);
+    pthread_mutex_lock(&mailbox->lock);
+    while (!mailbox->events.count && !mailbox->finished)
+        pthread_cond_wait(&mailbox->for_callers, &mailbox->lock);
+    event_list_move(&engine->delivered, &mailbox->events);
+    pthread_mutex_unlock(&mailbox->lock);
+    *events = engine->delivered.items;
+    return engine->delivered.count;
+}
+
+void engine_stats(struct engine *engine, struct engine_stats *stats)
+{
+    pthread_mutex_lock(&engine->mailbox.lock);
+    *stats = engine->mailbox.stats;
+    stats->waiting += engine->mailbox.arrival_count;
+    pthread_mutex_unlock(&engine->mailbox.lock);
+}
+
+const struct error *engine_failure(struct engine *engine)
+{
+    pthread_mutex_lock(&engine->mailbox.lock);
+    const struct error *failure = engine->mailbox.failure;
+    pthread_mutex_unlock(&engine->mailbox.lock);
+    return failure;
+}
+
+void engine_stop(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    pthread_mutex_lock(&mailbox->lock);
+    mailbox->closed = true;
+    pthread_cond_signal(&mailbox->for_engine);
+    while (!mailbox->finished)
+        pthread_cond_wait(&mailbox->for_callers, &mailbox->lock);
+    pthread_mutex_unlock(&mailbox->lock);
+}
+
+void engine_close(struct engine *engine)
+{
+    if (!engine)
+        return;
+    engine_stop(engine);
+    pthread_join(engine->thread, NULL);
+    engine_free(engine);
+}

@@ -1,0 +1,17 @@
+/* Starts an engine on any executor: the model's, or a script in tests. */
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/model/executor.h"
+
+struct engine_setup {
+    struct executor *executor;
+    const char *device;
+    double step_timeout; /* seconds; 0 takes the default for this kind of executor */
+    /* engine_close() calls release(owner) last. It may be NULL. */
+    void (*release)(void *owner);
+    void *owner;
+};
+
+/* Calls release() itself if it fails. */
+struct engine *engine_start(const struct engine_setup *setup, struct error *err);

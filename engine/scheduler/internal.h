@@ -1,0 +1,45 @@
+/* What the scheduler's own files share. */
+#pragma once
+
+#include "engine/scheduler/scheduler.h"
+
+/* A step, and whose its segments are. */
+struct flight {
+    struct step *step;
+    struct sequence **sequences; /* [limits.segments] */
+};
+
+/* A sequence's share of the prefill rows of the step being planned. */
+struct chunk {
+    struct sequence *sequence;
+    int rows;
+};
+
+struct scheduler {
+    const struct executor *executor;
+    struct cache *cache;
+    struct event_list *events;
+    struct engine_stats stats; /* less what the cache counts */
+
+    struct sequence_list waiting, running; /* oldest first */
+    void *by_id;                           /* a tsearch() tree of both lists */
+    uint64_t arrivals;
+
+    struct flight flights[STEPS_IN_FLIGHT]; /* step n is at n % STEPS_IN_FLIGHT */
+    uint64_t steps_planned;                 /* stats.steps of them are complete */
+
+    struct chunk *chunks; /* [slots], scratch */
+    int32_t *history;     /* [vocab_size], scratch; all zero between uses */
+};
+
+/* Gives every decoding sequence a page for its next row, preempting where it must. False if that has to wait for the
+ * steps in flight. */
+bool admission_make_room(struct scheduler *scheduler);
+/* Starts the waiting sequences that fit. */
+void admission_admit(struct scheduler *scheduler);
+
+/* Sends the sequence's EVENT_END, and frees it unless a step in flight names it. `cause` goes with END_ERROR. */
+void scheduler_end(struct scheduler *scheduler, struct sequence *sequence, enum engine_end end,
+                   const struct error *cause);
+/* Takes the oldest step out of flight, and frees the ended sequences that only it named. */
+void scheduler_retire_step(struct scheduler *scheduler);

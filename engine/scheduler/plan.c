@@ -1,0 +1,222 @@
+/* Planning a step: a row for every decoding sequence, then chunks of prefill in the rows that are left. */
+#include "engine/scheduler/internal.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "engine/base/clock.h"
+#include "kernels/ops.h"
+
+/* Streams wait for the whole step, so prefill gets no more rows than this beside them. */
+enum { PREFILL_ROWS_BESIDE_DECODES = 512 };
+
+static int rows_left(const struct sequence *sequence)
+{
+    return sequence->confirmed - sequence->computed;
+}
+
+/* Tells the device of the pages under the sequence's next `rows`. Returns how many of the rows now have one. */
+static int map_pages(struct step *step, struct sequence *sequence, int rows)
+{
+    int pages = cache_pages_for(sequence->computed + rows);
+    while (sequence->mapped_pages < pages && step->page_update_count < step->limits.page_updates) {
+        int index = sequence->mapped_pages++;
+        step_page_updates(step)[step->page_update_count++] =
+            (struct page_update){.slot = sequence->lease.slot, .index = index, .block = sequence->lease.blocks[index]};
+    }
+    return MIN(rows, sequence->mapped_pages * PAGE_TOKENS - sequence->computed);
+}
+
+static void add_segment(struct flight *flight, struct sequence *sequence, enum segment_kind kind, int rows)
+{
+    struct step *step = flight->step;
+    flight->sequences[step->segment_count] = sequence;
+    step_segments(step)[step->segment_count++] = (struct segment){
+        .kind = kind,
+        .slot = sequence->lease.slot,
+        .first_row = step->rows,
+        .rows = rows,
+        .position = sequence->computed,
+        .sampling = sequence->sampling,
+    };
+    step->rows += rows;
+    sequence->computed += rows;
+    sequence->steps_in_flight++;
+}
+
+/* Makes the segment just added draw a token. */
+static void add_draw(struct step *step, struct sequence *sequence)
+{
+    step->draws++;
+    sequence->phase = sequence->computed + 1 < sequence->max_len ? PHASE_DECODE : PHASE_CLOSING;
+}
+
+static void plan_decodes(struct scheduler *scheduler, struct flight *flight)
+{
+    struct step *step = flight->step;
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
+         sequence = TAILQ_NEXT(sequence, link)) {
+        if (sequence->phase != PHASE_DECODE || !map_pages(step, sequence, 1))
+            continue;
+        step_tokens(step)[step->rows] = 0;
+        add_segment(flight, sequence, SEGMENT_DECODE, 1);
+        add_draw(step, sequence);
+        step->decodes++;
+    }
+}
+
+static int prefill_budget(const struct step *step)
+{
+    int rows = step->limits.rows - step->rows;
+    return step->decodes ? MIN(rows, PREFILL_ROWS_BESIDE_DECODES) : rows;
+}
+
+static int compare_rows_left(const void *left, const void *right)
+{
+    const struct sequence *a = ((const struct chunk *)left)->sequence;
+    const struct sequence *b = ((const struct chunk *)right)->sequence;
+    if (rows_left(a) != rows_left(b))
+        return rows_left(a) - rows_left(b);
+    return (a->arrival > b->arrival) - (a->arrival < b->arrival);
+}
+
+/* Returns the rows that it gave. */
+static int grow_chunk(struct chunk *chunk, int budget)
+{
+    int rows = MIN(budget, rows_left(chunk->sequence) - chunk->rows);
+    chunk->rows += rows;
+    return rows;
+}
+
+/* Half of the budget goes to the oldest prefill, so that none starves. The rest goes to those nearest their end, so
+ * that a short prompt does not wait for a long one. Returns the number of chunks; the oldest's is the first. */
+static int share_budget(struct scheduler *scheduler, int budget)
+{
+    struct chunk *chunks = scheduler->chunks;
+    int count = 0;
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence; sequence = TAILQ_NEXT(sequence, link))
+        if (sequence->phase == PHASE_PREFILL)
+            chunks[count++] = (struct chunk){.sequence = sequence};
+    if (!count)
+        return 0;
+
+    struct chunk *oldest = &chunks[0];
+    budget -= grow_chunk(oldest, (budget + 1) / 2);
+    qsort(chunks + 1, count - 1, sizeof *chunks, compare_rows_left);
+    for (int i = 1; i < count; i++) {
+        if (compare_rows_left(oldest, &chunks[i]) < 0)
+            budget -= grow_chunk(oldest, budget);
+        budget -= grow_chunk(&chunks[i], budget);
+    }
+    grow_chunk(oldest, budget);
+    return count;
+}
+
+static bool chunk_draws(const struct chunk *chunk)
+{
+    const struct sequence *sequence = chunk->sequence;
+    return chunk->rows == rows_left(sequence) && sequence->confirmed < sequence->max_len;
+}
+
+/* Lists what the penalties know of each token that the sequence has seen. False if the step may have no room. */
+static bool restore_history(struct scheduler *scheduler, struct step *step, const struct sequence *sequence)
+{
+    int room = step->limits.history_updates - step->history_update_count;
+    if (MIN(sequence->confirmed, scheduler->executor->vocab_size) > room)
+        return false;
+
+    int32_t *history = scheduler->history;
+    for (int i = 0; i < sequence->prompt_len; i++)
+        history[sequence->tokens[i]] = HISTORY_IN_PROMPT;
+    for (int i = sequence->prompt_len; i < sequence->confirmed; i++)
+        history[sequence->tokens[i]]++;
+
+    struct history_update *updates = step_history_updates(step);
+    for (int i = 0; i < sequence->confirmed; i++) {
+        int32_t token = sequence->tokens[i];
+        if (history[token])
+            updates[step->history_update_count++] =
+                (struct history_update){.slot = sequence->lease.slot, .token = token, .value = history[token]};
+        history[token] = 0;
+    }
+    return true;
+}
+
+/* Adds the updates that the chunk needs, and shortens it where the step has no room for them. */
+static void add_chunk_updates(struct scheduler *scheduler, struct step *step, struct chunk *chunk)
+{
+    struct sequence *sequence = chunk->sequence;
+    chunk->rows = map_pages(step, sequence, chunk->rows);
+    if (chunk_draws(chunk) && sampling_has_penalties(&sequence->sampling) &&
+        !restore_history(scheduler, step, sequence))
+        chunk->rows--;
+}
+
+/* The row at one position scores the prompt's token at the next. */
+static void add_prompt_queries(struct step *step, const struct chunk *chunk)
+{
+    struct sequence *sequence = chunk->sequence;
+    struct prompt_query *queries = step_prompt_queries(step);
+    int end = MIN(sequence->computed + chunk->rows, sequence->prompt_len - 1);
+    while (sequence->prompt_queried < end) {
+        int position = sequence->prompt_queried++;
+        queries[step->prompt_query_count++] = (struct prompt_query){
+            .row = step->rows + position - sequence->computed,
+            .query = {.token = sequence->tokens[position + 1], .top_count = sequence->prompt_logprobs},
+        };
+    }
+}
+
+static void add_prefill(struct flight *flight, const struct chunk *chunk)
+{
+    struct step *step = flight->step;
+    struct sequence *sequence = chunk->sequence;
+    if (sequence->started_at == 0)
+        sequence->started_at = clock_now();
+    if (sequence->prompt_logprobs != NO_LOGPROBS)
+        add_prompt_queries(step, chunk);
+
+    int32_t *tokens = step_tokens(step) + step->rows;
+    for (int row = 0; row < chunk->rows; row++)
+        tokens[row] = sequence->tokens[sequence->computed + row];
+    add_segment(flight, sequence, SEGMENT_PREFILL, chunk->rows);
+    if (sequence->computed == sequence->max_len)
+        sequence->phase = PHASE_CLOSING;
+}
+
+static void plan_prefills(struct scheduler *scheduler, struct flight *flight)
+{
+    struct chunk *chunks = scheduler->chunks;
+    int count = share_budget(scheduler, prefill_budget(flight->step));
+
+    /* The chunks that draw come first in the step, so the others are put off. */
+    int put_off = 0;
+    for (int i = 0; i < count; i++) {
+        struct chunk chunk = chunks[i];
+        add_chunk_updates(scheduler, flight->step, &chunk);
+        if (chunk_draws(&chunk)) {
+            add_prefill(flight, &chunk);
+            add_draw(flight->step, chunk.sequence);
+        } else if (chunk.rows) {
+            chunks[put_off++] = chunk;
+        }
+    }
+    for (int i = 0; i < put_off; i++)
+        add_prefill(flight, &chunks[i]);
+}
+
+const struct step *scheduler_plan(struct scheduler *scheduler)
+{
+    if (!admission_make_room(scheduler))
+        return NULL;
+    admission_admit(scheduler);
+
+    struct flight *flight = &scheduler->flights[scheduler->steps_planned % STEPS_IN_FLIGHT];
+    step_clear(flight->step);
+    plan_decodes(scheduler, flight);
+    plan_prefills(scheduler, flight);
+    if (!flight->step->segment_count)
+        return NULL;
+    scheduler->steps_planned++;
+    return flight->step;
+}

@@ -1,0 +1,30 @@
+/* The scheduler: sequences and results in, steps and events out. It reads the executor's sizes and never calls it. The
+ * engine thread only. */
+#pragma once
+
+#include "engine/scheduler/event_list.h"
+#include "engine/scheduler/sequence.h"
+
+struct scheduler;
+
+/* Events are added to `events` as they happen. */
+struct scheduler *scheduler_new(const struct executor *executor, struct event_list *events);
+/* Every request must have ended. Steps still in flight are forgotten. */
+void scheduler_free(struct scheduler *scheduler);
+
+/* Takes ownership. */
+void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
+void scheduler_cancel(struct scheduler *scheduler, uint64_t id);
+/* Ends every request with END_ERROR. */
+void scheduler_abort(struct scheduler *scheduler, const struct error *cause);
+
+/* The next step, which is in flight from now on; fewer than STEPS_IN_FLIGHT may be already. NULL if there is no work,
+ * or none until a step in flight completes. */
+const struct step *scheduler_plan(struct scheduler *scheduler);
+/* Takes in the result of the oldest step in flight. */
+void scheduler_complete(struct scheduler *scheduler, const struct step_result *result);
+
+int scheduler_steps_in_flight(const struct scheduler *scheduler);
+/* No request and no step in flight. */
+bool scheduler_idle(const struct scheduler *scheduler);
+struct engine_stats scheduler_stats(const struct scheduler *scheduler);

@@ -1,0 +1,59 @@
+/* One request, from its submission until no step names it. The submitting thread makes it; after that, the engine
+ * thread only. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "engine/cache/cache.h"
+#include "engine/engine.h"
+#include "engine/model/executor.h"
+
+enum sequence_phase {
+    PHASE_WAITING, /* holds nothing: new, or preempted */
+    PHASE_PREFILL, /* holds a lease, and has known tokens left to compute */
+    PHASE_DECODE,  /* its next token is on the device */
+    PHASE_CLOSING, /* its last step is planned */
+    PHASE_ENDED,   /* has had its EVENT_END, and keeps its lease while a step in flight names it */
+};
+
+struct sequence {
+    uint64_t id;
+    struct sampling sampling;
+    int prompt_logprobs;
+    int32_t *stop_tokens; /* sorted */
+    int stop_token_count;
+
+    int32_t *tokens; /* [confirmed]: the prompt, then the output */
+    size_t token_capacity;
+    int prompt_len;
+    int max_len;   /* of the prompt and the output together */
+    int confirmed; /* tokens that the host knows */
+    int computed;  /* tokens in the slot once the steps in flight have run */
+
+    /* These two outlast a preemption, so that recomputing repeats nothing. */
+    int prompt_queried; /* the position of the last prompt token whose score was asked for */
+    int prompt_counted; /* prompt tokens in the stats */
+
+    enum sequence_phase phase;
+    struct cache_lease lease;
+    int mapped_pages; /* of the lease, those in the device's page table */
+    int steps_in_flight;
+
+    TAILQ_ENTRY(sequence) link;
+    uint64_t arrival; /* lower is older */
+    int overtaken;    /* by younger requests, while first in the queue */
+    bool preempted;
+    double submitted_at, started_at; /* the second is 0 until its first step */
+};
+
+TAILQ_HEAD(sequence_list, sequence);
+
+/* Checks the request against the executor's fixed sizes, and copies it. */
+struct sequence *sequence_new(const struct engine_request *request, const struct executor *executor, struct error *err);
+void sequence_free(struct sequence *sequence);
+
+void sequence_append(struct sequence *sequence, int32_t token);
+bool sequence_stops_at(const struct sequence *sequence, int32_t token);
+
+/* Keeps the list oldest first. It searches from the front, so new arrivals should be appended instead. */
+void sequence_list_insert(struct sequence_list *list, struct sequence *sequence);

@@ -1,0 +1,333 @@
+"""Writes Qwen3.5 checkpoints of any shape and file layout, with numpy alone."""
+
+import json
+import math
+import shutil
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+TEST_MODEL = Path(__file__).parent / "tiny"
+TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+INDEX_FILE = "model.safetensors.index.json"
+
+ATTENTION_HEAD_DIM = 256
+DELTANET_HEAD_DIM = 128
+CONV_WIDTH = 4
+ATTENTION_INTERVAL = 4
+ROTARY_DIM = 64
+ROPE_THETA = 10_000_000
+NORM_EPSILON = 1e-6
+END_OF_TEXT = 960  # The test model's first added token. Seeded checkpoints borrow its tokenizer.
+
+NORM_SPREAD = 0.3
+TYPE_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+TYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+Floats = NDArray[np.float32]
+Dims = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that differ between models. The defaults are the test model's."""
+
+    layers: int = 4
+    hidden: int = 128
+    ffn: int = 512
+    query_heads: int = 4
+    kv_heads: int = 2
+    key_heads: int = 4
+    value_heads: int = 8
+    vocabulary: int = 1024
+    tied: bool = True
+
+
+@dataclass(frozen=True)
+class Vision:
+    """The sizes of a vision tower, which a text server has to step over."""
+
+    depth: int
+    width: int
+    ffn: int
+    heads: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model is laid out in files. The defaults are those of a published checkpoint."""
+
+    nested_config: bool = True
+    prefix: str = "model.language_model."
+    dtype: str = "BF16"
+    shards: int = 1  # 0 is a lone model.safetensors with no index.
+    mtp: bool = True
+    vision: Vision | None = None
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One entry of a safetensors header."""
+
+    name: str
+    dims: Dims
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims) * TYPE_BYTES[self.dtype]
+
+
+PUBLISHED_VOCABULARY = 248_320
+PUBLISHED_SHAPES = {
+    "0.8B": Shape(24, 1024, 3584, 8, 2, 16, 16, PUBLISHED_VOCABULARY, tied=True),
+    "4B": Shape(32, 2560, 9216, 16, 4, 16, 32, PUBLISHED_VOCABULARY, tied=True),
+    "9B": Shape(32, 4096, 12288, 16, 4, 16, 32, PUBLISHED_VOCABULARY, tied=False),
+}
+
+
+def is_attention(layer: int) -> bool:
+    return layer % ATTENTION_INTERVAL == ATTENTION_INTERVAL - 1
+
+
+def text_config(shape: Shape, layout: Layout) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_5_text",
+        "dtype": TYPE_NAMES[layout.dtype],
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.ffn,
+        "hidden_act": "silu",
+        "rms_norm_eps": NORM_EPSILON,
+        "tie_word_embeddings": shape.tied,
+        "eos_token_id": END_OF_TEXT,
+        "max_position_embeddings": 262_144,
+        "num_hidden_layers": shape.layers,
+        "full_attention_interval": ATTENTION_INTERVAL,
+        "layer_types": ["full_attention" if is_attention(i) else "linear_attention" for i in range(shape.layers)],
+        "num_attention_heads": shape.query_heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": ATTENTION_HEAD_DIM,
+        "attention_bias": False,
+        "attn_output_gate": True,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": ROPE_THETA,
+            "partial_rotary_factor": ROTARY_DIM / ATTENTION_HEAD_DIM,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
+        "linear_num_key_heads": shape.key_heads,
+        "linear_num_value_heads": shape.value_heads,
+        "linear_key_head_dim": DELTANET_HEAD_DIM,
+        "linear_value_head_dim": DELTANET_HEAD_DIM,
+        "linear_conv_kernel_dim": CONV_WIDTH,
+        "mamba_ssm_dtype": "float32",
+        "mtp_num_hidden_layers": int(layout.mtp),
+        "mtp_use_dedicated_embeddings": False,
+    }
+
+
+def config(shape: Shape, layout: Layout) -> dict[str, Any]:
+    if not layout.nested_config:
+        return {"architectures": ["Qwen3_5ForCausalLM"], **text_config(shape, layout)}
+    nested = {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": shape.tied,
+        "text_config": text_config(shape, layout),
+    }
+    if layout.vision:
+        nested["vision_config"] = {
+            "depth": layout.vision.depth,
+            "hidden_size": layout.vision.width,
+            "intermediate_size": layout.vision.ffn,
+            "num_heads": layout.vision.heads,
+            "out_hidden_size": shape.hidden,
+        }
+    return nested
+
+
+def _under(prefix: str, tensors: dict[str, Dims]) -> dict[str, Dims]:
+    return {prefix + name: dims for name, dims in tensors.items()}
+
+
+def _deltanet_dims(shape: Shape) -> dict[str, Dims]:
+    values = shape.value_heads * DELTANET_HEAD_DIM
+    channels = 2 * shape.key_heads * DELTANET_HEAD_DIM + values
+    return {
+        "linear_attn.in_proj_qkv.weight": (channels, shape.hidden),
+        "linear_attn.in_proj_z.weight": (values, shape.hidden),
+        "linear_attn.in_proj_a.weight": (shape.value_heads, shape.hidden),
+        "linear_attn.in_proj_b.weight": (shape.value_heads, shape.hidden),
+        "linear_attn.conv1d.weight": (channels, 1, CONV_WIDTH),
+        "linear_attn.A_log": (shape.value_heads,),
+        "linear_attn.dt_bias": (shape.value_heads,),
+        "linear_attn.norm.weight": (DELTANET_HEAD_DIM,),
+        "linear_attn.out_proj.weight": (shape.hidden, values),
+    }
+
+
+def _attention_dims(shape: Shape) -> dict[str, Dims]:
+    queries, keys = shape.query_heads * ATTENTION_HEAD_DIM, shape.kv_heads * ATTENTION_HEAD_DIM
+    return {
+        "self_attn.q_proj.weight": (2 * queries, shape.hidden),
+        "self_attn.k_proj.weight": (keys, shape.hidden),
+        "self_attn.v_proj.weight": (keys, shape.hidden),
+        "self_attn.q_norm.weight": (ATTENTION_HEAD_DIM,),
+        "self_attn.k_norm.weight": (ATTENTION_HEAD_DIM,),
+        "self_attn.o_proj.weight": (shape.hidden, queries),
+    }
+
+
+def _layer_dims(shape: Shape, attention: bool) -> dict[str, Dims]:
+    return {
+        "input_layernorm.weight": (shape.hidden,),
+        **(_attention_dims(shape) if attention else _deltanet_dims(shape)),
+        "post_attention_layernorm.weight": (shape.hidden,),
+        "mlp.gate_proj.weight": (shape.ffn, shape.hidden),
+        "mlp.up_proj.weight": (shape.ffn, shape.hidden),
+        "mlp.down_proj.weight": (shape.hidden, shape.ffn),
+    }
+
+
+def _mtp_dims(shape: Shape) -> dict[str, Dims]:
+    return {
+        "pre_fc_norm_embedding.weight": (shape.hidden,),
+        "pre_fc_norm_hidden.weight": (shape.hidden,),
+        "fc.weight": (shape.hidden, 2 * shape.hidden),
+        **_under("layers.0.", _layer_dims(shape, attention=True)),
+        "norm.weight": (shape.hidden,),
+    }
+
+
+def _vision_dims(shape: Shape, vision: Vision) -> dict[str, Dims]:
+    width = vision.width
+    block: dict[str, Dims] = {
+        "norm1": (width,),
+        "attn.qkv": (3 * width, width),
+        "attn.proj": (width, width),
+        "norm2": (width,),
+        "mlp.linear_fc1": (vision.ffn, width),
+        "mlp.linear_fc2": (width, vision.ffn),
+    }
+    modules: dict[str, Dims] = {
+        "patch_embed.proj": (width, 3, 2, 16, 16),
+        "merger.norm": (width,),
+        "merger.linear_fc1": (4 * width, 4 * width),
+        "merger.linear_fc2": (shape.hidden, 4 * width),
+    }
+    for index in range(vision.depth):
+        modules |= _under(f"blocks.{index}.", block)
+    tensors: dict[str, Dims] = {"pos_embed.weight": (48 * 48, width)}
+    for name, dims in modules.items():
+        tensors |= {f"{name}.weight": dims, f"{name}.bias": dims[:1]}
+    return tensors
+
+
+def list_tensors(shape: Shape, layout: Layout) -> list[Tensor]:
+    dims: dict[str, Dims] = {f"{layout.prefix}embed_tokens.weight": (shape.vocabulary, shape.hidden)}
+    for layer in range(shape.layers):
+        dims |= _under(f"{layout.prefix}layers.{layer}.", _layer_dims(shape, is_attention(layer)))
+    dims[f"{layout.prefix}norm.weight"] = (shape.hidden,)
+    if not shape.tied:
+        dims["lm_head.weight"] = (shape.vocabulary, shape.hidden)
+    if layout.mtp:
+        dims |= _under("mtp.", _mtp_dims(shape))
+    if layout.vision:
+        dims |= _under("model.visual.", _vision_dims(shape, layout.vision))
+    always_f32 = ("A_log", "linear_attn.norm.weight")
+    return [Tensor(name, dims[name], "F32" if name.endswith(always_f32) else layout.dtype) for name in dims]
+
+
+def value_range(tensor: Tensor) -> tuple[float, float]:
+    """The interval that a seeded tensor is drawn from.
+
+    The usual initialisation forgets within a few tokens and leaves the norms at one, which hides faults in the
+    recurrent state and in the norms. These ranges give slow decays, uneven norms and activations of order one.
+    """
+    if tensor.name.endswith("A_log"):
+        return -6.0, 0.0
+    if tensor.name.endswith("dt_bias"):
+        return -2.0, 1.0
+    centre = 1.0 if tensor.name.endswith("linear_attn.norm.weight") else 0.0
+    deviation = NORM_SPREAD if len(tensor.dims) == 1 else 1 / math.sqrt(math.prod(tensor.dims[1:]))
+    return centre - math.sqrt(3) * deviation, centre + math.sqrt(3) * deviation
+
+
+def seed_of(tensor: Tensor) -> int:
+    return zlib.crc32(f"{tensor.name}{tensor.dims}".encode())
+
+
+def draw(tensor: Tensor) -> Floats:
+    # RandomState's stream is frozen across numpy releases, and the committed oracle outputs depend on it.
+    return np.random.RandomState(seed_of(tensor)).uniform(*value_range(tensor), tensor.dims).astype(np.float32)
+
+
+def encode(values: Floats, dtype: str) -> NDArray[Any]:
+    """Rounds to nearest even; BF16 comes back as its bits."""
+    if dtype == "BF16":
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("<u2")
+    return values.astype("<f2" if dtype == "F16" else "<f4")
+
+
+def seeded_payload(tensor: Tensor) -> NDArray[Any]:
+    return encode(draw(tensor), tensor.dtype)
+
+
+Payload = Callable[[Tensor], NDArray[Any]]
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_safetensors(path: Path, tensors: list[Tensor], payload: Payload) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for tensor in tensors:
+        header[tensor.name] = {
+            "dtype": tensor.dtype,
+            "shape": tensor.dims,
+            "data_offsets": [offset, offset + tensor.size],
+        }
+        offset += tensor.size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for tensor in tensors:
+            file.write(payload(tensor).data)
+
+
+def split_into_files(tensors: list[Tensor], layout: Layout) -> Iterator[tuple[str, list[Tensor]]]:
+    """Deals tensors out in turn, so that every layer is spread over the shards."""
+    if layout.shards == 0:
+        yield "model.safetensors", tensors
+    for shard in range(layout.shards):
+        yield f"model.safetensors-{shard + 1:05}-of-{layout.shards:05}.safetensors", tensors[shard :: layout.shards]
+
+
+def write_checkpoint(folder: Path, shape: Shape, layout: Layout, payload: Payload = seeded_payload) -> Path:
+    """Writes a folder that can be served, with the test model's tokenizer and chat template."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if folder.resolve() != TEST_MODEL.resolve():
+        for name in TEXT_FILES:
+            shutil.copyfile(TEST_MODEL / name, folder / name)
+    write_json(folder / "config.json", config(shape, layout))
+    tensors = list_tensors(shape, layout)
+    files = dict(split_into_files(tensors, layout))
+    for name, members in files.items():
+        write_safetensors(folder / name, members, payload)
+    if layout.shards:
+        weight_map = {tensor.name: name for name, members in files.items() for tensor in members}
+        total_size = sum(tensor.size for tensor in tensors)
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    return folder

@@ -1,0 +1,32 @@
+/* Requests for the scripted executor, and a check of each event against what its request's own tokens must give. */
+#pragma once
+
+#include "engine/engine.h"
+
+struct entry {
+    struct engine_request request; /* a test may change it before submitting */
+    int32_t *tokens;               /* the prompt, then the output */
+    int32_t stop_token;            /* see entry_stop_at() */
+    int outputs, prompt_scores;
+
+    bool ended;
+    enum engine_end end;
+    struct error error;
+    double queue_seconds;
+    int first_token_event, end_event; /* their places among all events, from 1 */
+};
+
+struct ledger {
+    int context_len;
+    struct entry **entries; /* by id */
+    int count, ended, events;
+};
+
+/* A request with a prompt and a seed of its own, no penalties and no log-probabilities. */
+struct entry *ledger_add(struct ledger *ledger, int prompt_len, int max_tokens);
+void ledger_take(struct ledger *ledger, const struct engine_event *events, size_t count);
+void ledger_free(struct ledger *ledger);
+
+void entry_stop_at(struct entry *entry, int32_t token);
+/* The output token at `index`, before it is generated. */
+int32_t entry_foresee(const struct entry *entry, int index);

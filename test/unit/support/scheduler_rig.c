@@ -1,0 +1,79 @@
+#include "test/unit/support/scheduler_rig.h"
+
+#include <criterion/criterion.h>
+#include <math.h>
+
+enum { MOST_TURNS = 1000000 };
+
+void rig_open(struct rig *rig, struct script_options options)
+{
+    *rig = (struct rig){.script = script_new(options)};
+    rig->scheduler = scheduler_new(&rig->script->executor, &rig->events);
+    rig->ledger.context_len = rig->script->executor.context_len;
+}
+
+void rig_close(struct rig *rig)
+{
+    struct engine_stats stats = scheduler_stats(rig->scheduler);
+    cr_assert_eq(rig->ledger.ended, rig->ledger.count);
+    cr_assert(!stats.running && !stats.waiting && !stats.slots_used && !stats.pages_used);
+    scheduler_free(rig->scheduler);
+    script_free(rig->script);
+    event_list_free(&rig->events);
+    ledger_free(&rig->ledger);
+}
+
+void rig_submit(struct rig *rig, const struct entry *entry)
+{
+    struct error err;
+    struct sequence *sequence = sequence_new(&entry->request, &rig->script->executor, &err);
+    if (!sequence)
+        cr_assert_fail("%s", err.message);
+    scheduler_add(rig->scheduler, sequence);
+}
+
+struct entry *rig_request(struct rig *rig, int prompt_len, int max_tokens)
+{
+    struct entry *entry = ledger_add(&rig->ledger, prompt_len, max_tokens);
+    rig_submit(rig, entry);
+    return entry;
+}
+
+static void complete_step(struct rig *rig)
+{
+    struct executor *executor = &rig->script->executor;
+    struct step_result result;
+    struct error err;
+    if (!executor->collect(executor, INFINITY, &result, &err))
+        cr_assert_fail("%s", err.message);
+    scheduler_complete(rig->scheduler, &result);
+}
+
+const struct step *rig_turn(struct rig *rig)
+{
+    struct executor *executor = &rig->script->executor;
+    const struct step *step = scheduler_plan(rig->scheduler);
+    int in_flight = scheduler_steps_in_flight(rig->scheduler);
+    if (!in_flight && !scheduler_idle(rig->scheduler))
+        cr_assert_fail("requests remain, but nothing runs");
+    if (step) {
+        executor->forward(executor, step);
+        executor->finish(executor, step);
+        rig->rows += step->rows;
+    }
+    if (in_flight && (!step || executor->synchronous || in_flight == STEPS_IN_FLIGHT))
+        complete_step(rig);
+    ledger_take(&rig->ledger, rig->events.items, rig->events.count);
+    event_list_clear(&rig->events);
+    return step;
+}
+
+void rig_drain(struct rig *rig)
+{
+    for (int turn = 0; turn < MOST_TURNS; turn++) {
+        rig_turn(rig);
+        if (scheduler_idle(rig->scheduler))
+            return;
+    }
+    cr_assert_fail("the requests never end");
+}

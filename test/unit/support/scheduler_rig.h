@@ -1,0 +1,28 @@
+/* A scheduler on the scripted executor, which the test's own thread turns one step at a time. */
+#pragma once
+
+#include "engine/scheduler/scheduler.h"
+#include "test/unit/support/ledger.h"
+#include "test/unit/support/scripted_executor.h"
+
+struct rig {
+    struct script *script;
+    struct scheduler *scheduler;
+    struct event_list events;
+    struct ledger ledger;
+    long rows; /* of all steps so far */
+};
+
+void rig_open(struct rig *rig, struct script_options options);
+/* Fails unless every request has ended and all is released. */
+void rig_close(struct rig *rig);
+
+void rig_submit(struct rig *rig, const struct entry *entry);
+/* Adds a plain request to the ledger and submits it. */
+struct entry *rig_request(struct rig *rig, int prompt_len, int max_tokens);
+
+/* Enqueues a step if there is one, then completes the oldest unless there is room to plan ahead. Returns the step
+ * enqueued, or NULL. */
+const struct step *rig_turn(struct rig *rig);
+/* Turns until the scheduler is idle. */
+void rig_drain(struct rig *rig);

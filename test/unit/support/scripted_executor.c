@@ -1,0 +1,323 @@
+#include "test/unit/support/scripted_executor.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/memory.h"
+#include "kernels/ops.h"
+
+#define require(condition) ((condition) ? (void)0 : broken_contract(#condition))
+
+/* All that the model knows of a prefix. */
+struct context {
+    uint64_t state;     /* as a recurrent state: a hash of the tokens in order */
+    uint64_t attention; /* as attention: a sum over every row's entry in the pages */
+    bool bad;
+};
+
+struct slot {
+    struct cursor cursor;
+    struct context context;
+    bool has_drawn;
+    int32_t *pages;
+    int32_t history[SCRIPT_VOCAB];
+    int last_step; /* that named it */
+};
+
+struct block {
+    uint64_t rows[PAGE_TOKENS];
+    int last_step;
+};
+
+struct pending_step {
+    const struct step *step;
+    uint64_t checksum;
+    int32_t *tokens;
+    struct token_score *scores, *prompt_scores;
+};
+
+struct script_device {
+    struct slot *slots;
+    struct block *blocks;
+    struct pending_step pending[STEPS_IN_FLIGHT];
+    const struct step *unfinished;
+};
+
+_Noreturn static void broken_contract(const char *condition)
+{
+    fprintf(stderr, "a step broke the executor's contract: %s\n", condition);
+    abort();
+}
+
+static void context_add(struct context *context, int32_t token)
+{
+    context->state = noise_bits(context->state, token);
+    context->attention += context->state;
+    context->bad |= token == SCRIPT_BAD_TOKEN;
+}
+
+static int32_t context_draw(const struct context *context, int position, const struct sampling *sampling,
+                            const int32_t *history)
+{
+    uint64_t hash = noise_bits(context->state ^ noise_bits(sampling->seed, position), context->attention);
+    if (sampling_has_penalties(sampling))
+        for (int token = 0; token < SCRIPT_VOCAB; token++)
+            hash = noise_bits(hash, history[token]);
+    return context->bad ? NO_TOKEN : (int32_t)(hash % SCRIPT_BAD_TOKEN);
+}
+
+static struct token_score context_score(const struct context *context, int32_t token)
+{
+    uint64_t hash = noise_bits(context->state ^ noise_mix(context->attention), token);
+    struct token_score score = {
+        .logprob = context->bad ? NAN : -noise_uniform(hash, 0),
+        .rank = 1 + (int32_t)(hash % SCRIPT_VOCAB),
+    };
+    for (int i = 0; i < MAX_TOP_LOGPROBS; i++) {
+        score.top_tokens[i] = (int32_t)((hash + i) % SCRIPT_VOCAB);
+        score.top_logprobs[i] = score.logprob - (float)i;
+    }
+    return score;
+}
+
+static struct context context_of(const int32_t *tokens, int length)
+{
+    struct context context = {0};
+    for (int i = 0; i < length; i++)
+        context_add(&context, tokens[i]);
+    return context;
+}
+
+int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling)
+{
+    int32_t history[SCRIPT_VOCAB] = {0};
+    for (int i = 0; i < length; i++)
+        history[tokens[i]] = i < prompt_len ? HISTORY_IN_PROMPT : history[tokens[i]] + 1;
+    struct context context = context_of(tokens, length);
+    return context_draw(&context, length, sampling, history);
+}
+
+struct token_score script_expected_score(const int32_t *tokens, int length, int32_t token)
+{
+    struct context context = context_of(tokens, length);
+    return context_score(&context, token);
+}
+
+static uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        hash = hash * 31 + ((const unsigned char *)bytes)[i];
+    return hash;
+}
+
+static uint64_t step_checksum(const struct step *step)
+{
+    uint64_t hash = hash_bytes(0, step, sizeof *step);
+    hash = hash_bytes(hash, step_segments(step), step->segment_count * sizeof(struct segment));
+    return hash_bytes(hash, step_tokens(step), step->rows * sizeof(int32_t));
+}
+
+static void check_layout(const struct script *script, const struct step *step)
+{
+    const struct step_limits *limits = &script->executor.limits;
+    require(0 < step->segment_count && step->segment_count <= limits->segments && step->rows <= limits->rows);
+    require(step->decodes <= step->draws && step->draws <= step->segment_count);
+    require(step->page_update_count <= limits->page_updates && step->history_update_count <= limits->history_updates);
+    int rows = 0;
+    for (int i = 0; i < step->segment_count; i++) {
+        const struct segment *segment = &step_segments(step)[i];
+        require(segment->kind == (i < step->decodes ? SEGMENT_DECODE : SEGMENT_PREFILL));
+        require(0 <= segment->slot && segment->slot < script->executor.slots);
+        require(segment->first_row == rows && segment->rows > 0 && (i >= step->decodes || segment->rows == 1));
+        rows += segment->rows;
+    }
+    require(rows == step->rows);
+}
+
+static void apply_updates(struct script *script, const struct step *step)
+{
+    struct script_device *device = script->device;
+    for (int i = 0; i < step->page_update_count; i++) {
+        const struct page_update *update = &step_page_updates(step)[i];
+        require(0 <= update->block && update->block < script->executor.blocks);
+        require(update->index * PAGE_TOKENS < script->executor.context_len);
+        require(device->blocks[update->block].last_step <= script->collected);
+        device->slots[update->slot].pages[update->index] = update->block;
+    }
+    const struct history_update *updates = step_history_updates(step);
+    for (int i = 0; i < step->history_update_count; i++)
+        memset(device->slots[updates[i].slot].history, 0, sizeof device->slots->history);
+    for (int i = 0; i < step->history_update_count; i++) {
+        int32_t *entry = &device->slots[updates[i].slot].history[updates[i].token];
+        require(*entry == 0);
+        *entry = updates[i].value;
+    }
+}
+
+static uint64_t *page_row(struct script *script, const struct slot *slot, int position)
+{
+    struct block *block = &script->device->blocks[slot->pages[position / PAGE_TOKENS]];
+    block->last_step = script->enqueued;
+    return &block->rows[position % PAGE_TOKENS];
+}
+
+/* Picks up where the slot's last segment ended, reading the past back from the pages. */
+static struct slot *open_slot(struct script *script, const struct segment *segment)
+{
+    struct slot *slot = &script->device->slots[segment->slot];
+    require(slot->last_step < script->enqueued);
+    if (segment->kind == SEGMENT_PREFILL && segment->position == 0) {
+        require(slot->last_step <= script->collected);
+        slot->context = (struct context){0};
+        slot->cursor.length = 0;
+        slot->has_drawn = false;
+    }
+    require(slot->has_drawn == (segment->kind == SEGMENT_DECODE));
+    require(segment->position == slot->cursor.length);
+    require(slot->cursor.length + segment->rows <= script->executor.context_len);
+    slot->last_step = script->enqueued;
+    slot->context.attention = 0;
+    for (int position = 0; position < slot->cursor.length; position++)
+        slot->context.attention += *page_row(script, slot, position);
+    return slot;
+}
+
+static void run_rows(struct script *script, struct pending_step *pending)
+{
+    const struct step *step = pending->step;
+    const struct prompt_query *queries = step_prompt_queries(step);
+    int query = 0;
+    for (int i = 0; i < step->segment_count; i++) {
+        const struct segment *segment = &step_segments(step)[i];
+        struct slot *slot = open_slot(script, segment);
+        for (int row = segment->first_row; row < segment->first_row + segment->rows; row++) {
+            context_add(&slot->context, segment->kind == SEGMENT_DECODE ? slot->cursor.token : step_tokens(step)[row]);
+            *page_row(script, slot, slot->cursor.length++) = slot->context.state;
+            if (query < step->prompt_query_count && queries[query].row == row) {
+                require(segment->kind == SEGMENT_PREFILL);
+                pending->prompt_scores[query] = context_score(&slot->context, queries[query].query.token);
+                query++;
+            }
+        }
+    }
+    require(query == step->prompt_query_count);
+}
+
+static void script_forward(struct executor *executor, const struct step *step)
+{
+    struct script *script = (struct script *)executor;
+    struct pending_step *pending = &script->device->pending[script->enqueued++ % STEPS_IN_FLIGHT];
+    script->most_in_flight = MAX(script->most_in_flight, script->enqueued - script->collected);
+    require(script->most_in_flight <= STEPS_IN_FLIGHT && !script->device->unfinished);
+    check_layout(script, step);
+
+    script->device->unfinished = pending->step = step;
+    pending->checksum = step_checksum(step);
+    apply_updates(script, step);
+    run_rows(script, pending);
+}
+
+static void script_finish(struct executor *executor, const struct step *step)
+{
+    struct script *script = (struct script *)executor;
+    struct pending_step *pending = &script->device->pending[(script->enqueued - 1) % STEPS_IN_FLIGHT];
+    require(script->device->unfinished == step);
+    script->device->unfinished = NULL;
+    for (int i = 0; i < step->draws; i++) {
+        const struct sampling *sampling = &step_segments(step)[i].sampling;
+        struct slot *slot = &script->device->slots[step_segments(step)[i].slot];
+        require(slot->cursor.length < executor->context_len);
+        pending->tokens[i] = context_draw(&slot->context, slot->cursor.length, sampling, slot->history);
+        slot->cursor.token = MAX(pending->tokens[i], 0);
+        slot->has_drawn = true;
+        if (sampling_has_penalties(sampling))
+            slot->history[slot->cursor.token]++;
+        pending->scores[i] = sampling->logprobs == NO_LOGPROBS ? (struct token_score){.logprob = NAN}
+                                                               : context_score(&slot->context, pending->tokens[i]);
+    }
+}
+
+static bool script_collect(struct executor *executor, double deadline, struct step_result *result, struct error *err)
+{
+    struct script *script = (struct script *)executor;
+    require(script->collected < script->enqueued && !script->device->unfinished);
+    script->last_deadline = deadline;
+    if (script->on_collect)
+        script->on_collect(script);
+    if (script->collected + 1 == script->failing_step)
+        return error_set(err, ERROR_DEVICE, "the scripted device broke");
+    if (script->collected + 1 == script->hanging_step) {
+        while (clock_now() <= deadline)
+            usleep(1000);
+        return error_set(err, ERROR_DEVICE, "the scripted step ran past its deadline");
+    }
+
+    const struct pending_step *pending = &script->device->pending[script->collected++ % STEPS_IN_FLIGHT];
+    require(step_checksum(pending->step) == pending->checksum);
+    *result = (struct step_result){pending->tokens, pending->scores, pending->prompt_scores};
+    return true;
+}
+
+static struct script_device *device_new(const struct executor *executor)
+{
+    struct script_device *device = memory_new(1, sizeof *device);
+    device->slots = memory_new(executor->slots, sizeof *device->slots);
+    device->blocks = memory_new(executor->blocks, sizeof *device->blocks);
+    for (int i = 0; i < executor->slots; i++)
+        device->slots[i].pages = memory_new(executor->blocks, sizeof(int32_t));
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++)
+        device->pending[i] = (struct pending_step){
+            .tokens = memory_new(executor->limits.segments, sizeof(int32_t)),
+            .scores = memory_new(executor->limits.segments, sizeof(struct token_score)),
+            .prompt_scores = memory_new(executor->limits.rows, sizeof(struct token_score)),
+        };
+    return device;
+}
+
+static int or_default(int value, int fallback)
+{
+    return value ? value : fallback;
+}
+
+struct script *script_new(struct script_options options)
+{
+    int slots = or_default(options.slots, 8);
+    int blocks = or_default(options.blocks, 256);
+    struct script *script = memory_new(1, sizeof *script);
+    script->executor = (struct executor){
+        .limits = {.segments = slots,
+                   .rows = or_default(options.rows, 128),
+                   .page_updates = or_default(options.page_updates, blocks),
+                   .history_updates = or_default(options.history_updates, slots * SCRIPT_VOCAB)},
+        .slots = slots,
+        .blocks = blocks,
+        .context_len = blocks * PAGE_TOKENS,
+        .vocab_size = SCRIPT_VOCAB,
+        .synchronous = options.synchronous,
+        .forward = script_forward,
+        .finish = script_finish,
+        .collect = script_collect,
+    };
+    script->device = device_new(&script->executor);
+    return script;
+}
+
+void script_free(struct script *script)
+{
+    struct script_device *device = script->device;
+    for (int i = 0; i < script->executor.slots; i++)
+        free(device->slots[i].pages);
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
+        free(device->pending[i].tokens);
+        free(device->pending[i].scores);
+        free(device->pending[i].prompt_scores);
+    }
+    free(device->slots);
+    free(device->blocks);
+    free(device);
+    free(script);
+}

@@ -1,0 +1,40 @@
+/* An executor with no model. Like a device it keeps cursors, a page table, slot states, page contents and penalty
+ * histories, and it draws a hash of all that it reads there, so any fault in them changes the tokens. A step that
+ * breaks the executor's contract aborts the test. */
+#pragma once
+
+#include "engine/model/executor.h"
+
+enum {
+    SCRIPT_VOCAB = 97,
+    SCRIPT_BAD_TOKEN = SCRIPT_VOCAB - 1, /* never drawn; the logits are NaN from its row on */
+};
+
+/* A zero takes a roomy default. */
+struct script_options {
+    int slots, blocks, rows;
+    int page_updates, history_updates;
+    bool synchronous;
+};
+
+struct script {
+    struct executor executor;
+    int enqueued, collected; /* steps */
+    int most_in_flight;
+    double last_deadline;
+
+    int failing_step; /* from 1: collecting it reports a device error */
+    int hanging_step; /* from 1: it never completes */
+    /* Called as collect() starts to wait for step `collected + 1`. */
+    void (*on_collect)(struct script *script);
+
+    struct script_device *device;
+};
+
+struct script *script_new(struct script_options options);
+void script_free(struct script *script);
+
+/* What the executor answers, worked out from the tokens alone. */
+int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling);
+/* Of `token` after the first `length` of `tokens`. */
+struct token_score script_expected_score(const int32_t *tokens, int length, int32_t token);

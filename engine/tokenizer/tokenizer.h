@@ -14,6 +14,8 @@ struct token_list {
     size_t count, capacity;
 };
 
+void token_list_append(struct token_list *tokens, int32_t id);
+
 /* Reads tokenizer.json, and the added tokens that only tokenizer_config.json lists. */
 struct tokenizer *tokenizer_open(const char *folder, struct error *err);
 void tokenizer_close(struct tokenizer *tokenizer);

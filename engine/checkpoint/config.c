@@ -11,8 +11,6 @@
 /* Far above any real model, and low enough that no size computed from them overflows. */
 enum { MAX_HIDDEN = 1 << 16, MAX_FFN = 1 << 18, MAX_VOCAB = 1 << 22, MAX_HEADS = 512, MAX_POSITIONS = 1 << 24 };
 
-enum { WIDTH_MULTIPLE = 8 };
-
 /* What transformers assumes where a key is absent. */
 enum { DEFAULT_ATTENTION_INTERVAL = 4 };
 static const double DEFAULT_ROTARY_FACTOR = 0.25;
@@ -119,9 +117,9 @@ static bool read_sizes(struct config *config, const cJSON *text, struct error *e
 
 static bool check_sizes(const struct config *config, struct error *err)
 {
-    if (config->hidden % WIDTH_MULTIPLE || config->ffn % WIDTH_MULTIPLE)
+    if (config->hidden % CONFIG_WIDTH_MULTIPLE || config->ffn % CONFIG_WIDTH_MULTIPLE)
         return error_set(err, ERROR_UNSUPPORTED, "hidden_size (%d) and intermediate_size (%d) must be multiples of %d",
-                         config->hidden, config->ffn, WIDTH_MULTIPLE);
+                         config->hidden, config->ffn, CONFIG_WIDTH_MULTIPLE);
     if (config->query_heads % config->kv_heads || config->query_heads / config->kv_heads > MAX_QUERY_GROUP)
         return error_set(err, ERROR_UNSUPPORTED,
                          "num_attention_heads (%d) must be 1 to %d times num_key_value_heads (%d)", config->query_heads,

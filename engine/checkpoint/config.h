@@ -6,7 +6,10 @@
 #include "engine/base/error.h"
 #include "kernels/ops.h"
 
-enum { CONFIG_MAX_LAYERS = 256 };
+enum {
+    CONFIG_MAX_LAYERS = 256,
+    CONFIG_WIDTH_MULTIPLE = 8, /* of the columns of every matrix */
+};
 
 enum layer_kind { LAYER_DELTANET, LAYER_ATTENTION };
 

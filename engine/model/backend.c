@@ -17,7 +17,6 @@
 /* A nap ends up to 0.1 ms late, which a short step would feel and a long one does not. */
 static const double BUSY_WAIT_SECONDS = 0.005;
 static const struct timespec NAP = {.tv_nsec = 20000};
-static const double DRAIN_SECONDS = 600;
 
 static bool has_nvidia_device_node(void)
 {
@@ -120,5 +119,5 @@ bool backend_wait(const struct backend *backend, int fence, double deadline, str
 bool backend_drain(const struct backend *backend, int fence, struct error *err)
 {
     backend->ops->signal(backend->device, fence);
-    return backend_wait(backend, fence, clock_now() + DRAIN_SECONDS, err);
+    return backend_wait(backend, fence, clock_now() + BACKEND_START_UP_SECONDS, err);
 }

@@ -4,6 +4,8 @@
 #include "engine/engine.h"
 #include "kernels/ops.h"
 
+enum { BACKEND_START_UP_SECONDS = 600 }; /* for any one wait before the runner is ready */
+
 struct backend {
     const struct ops *ops;
     struct device *device;
@@ -17,7 +19,7 @@ void backend_close(struct backend *backend);
 
 /* Waits for a signalled fence, until clock_now() passes `deadline`. Fails with the device's own first failure. */
 bool backend_wait(const struct backend *backend, int fence, double deadline, struct error *err);
-/* Signals `fence` and waits for it, for as long as start-up work may take. */
+/* Signals `fence` and waits for it, at start-up. */
 bool backend_drain(const struct backend *backend, int fence, struct error *err);
 
 /* Whether "device memory" is the host's own. */

@@ -4,10 +4,13 @@
 #include "engine/engine.h"
 #include "engine/model/executor.h"
 
+struct ops;
 struct runner;
 
 /* Chooses the device, plans memory, loads the weights, warms up and records graphs. */
 struct runner *runner_open(const struct engine_options *options, struct error *err);
+/* The same on a given back end, whatever the options choose. */
+struct runner *runner_open_on(const struct ops *ops, const struct engine_options *options, struct error *err);
 void runner_close(struct runner *runner);
 
 struct executor *runner_executor(struct runner *runner);

@@ -1,0 +1,247 @@
+/* Divides a device's memory. The weights, the activations and the back end's workspace come first. What is left is the
+ * cache: state slots, then as many KV blocks as fit. Pure; any thread. */
+#include "engine/cache/memory_plan.h"
+
+#include <limits.h>
+
+#include "engine/base/log.h"
+#include "engine/model/mailbox.h"
+#include "engine/model/region.h"
+
+enum {
+    MAX_SLOTS = 1 << 12,
+    MAX_ROWS = 1 << 17,
+    LEAST_DEFAULT_ROWS = 512,
+    ROUNDING_BYTES = 32 << 20, /* left free, since a driver rounds each allocation up */
+};
+
+static const double DEFAULT_UTILIZATION = 0.9;
+static const size_t DEFAULT_HOST_CACHE_BYTES = (size_t)2 << 30;
+
+struct defaults {
+    int slots, rows;
+    int logit_rows; /* a slice of prompt log-probabilities */
+};
+
+static struct defaults defaults_for(const struct plan_request *request)
+{
+    return request->on_host ? (struct defaults){64, 512, 32} : (struct defaults){256, 8192, 256};
+}
+
+static size_t less(size_t bytes, size_t taken)
+{
+    return bytes > taken ? bytes - taken : 0;
+}
+
+static struct capacity capacity_for(const struct plan_request *request, int slots, int rows, int context_len)
+{
+    int max_pages = howmany(context_len, PAGE_TOKENS);
+    struct step_limits limits = {
+        .segments = slots,
+        .rows = rows,
+        .page_updates = max_pages + rows / PAGE_TOKENS + slots,
+        .history_updates = MIN(request->config->vocab_size, context_len) + rows,
+    };
+    return (struct capacity){
+        .limits = limits,
+        .logit_rows = MAX(slots, MIN(rows, defaults_for(request).logit_rows)),
+        .max_pages = max_pages,
+        .activation_format = request->activation_format,
+    };
+}
+
+static struct workload workload_for(const struct config *config, const struct capacity *capacity)
+{
+    return (struct workload){
+        .rows = capacity->limits.rows,
+        .segments = capacity->limits.segments,
+        .tiles = step_count_most(&capacity->limits).tiles,
+        .logit_rows = capacity->logit_rows,
+        .hidden = config->hidden,
+        .ffn = config->ffn,
+        .key_heads = config->key_heads,
+        .value_heads = config->value_heads,
+        .query_heads = config->query_heads,
+        .kv_heads = config->kv_heads,
+        .vocab_size = config->vocab_size,
+    };
+}
+
+/* All but the blocks. */
+static struct memory_plan draft(const struct plan_request *request, int slots, int rows, int context_len)
+{
+    const struct config *config = request->config;
+    struct memory_plan plan = {
+        .slots = slots,
+        .context_len = context_len,
+        .capacity = capacity_for(request, slots, rows, context_len),
+        .weight_bytes = request->weight_bytes,
+    };
+    plan.workload = workload_for(config, &plan.capacity);
+    plan.workspace_bytes = request->workspace_bytes(request->device, &plan.workload);
+    plan.buffer_bytes = buffers_place(&(struct buffers){0}, NULL, config, &plan.capacity);
+    plan.state_bytes = config_count_layers(config, LAYER_DELTANET) *
+                       slot_memory_place(&(struct slot_memory){0}, NULL, config, &plan.capacity);
+    plan.block_bytes = config_count_layers(config, LAYER_ATTENTION) * layer_page_bytes(config, request->activation_format);
+    return plan;
+}
+
+static size_t working_bytes(const struct memory_plan *plan)
+{
+    return plan->buffer_bytes + plan->workspace_bytes;
+}
+
+static size_t least_cache_bytes(const struct memory_plan *plan)
+{
+    return plan->state_bytes + plan->block_bytes;
+}
+
+static size_t usable_bytes(const struct plan_request *request)
+{
+    return less(request->free_bytes, ROUNDING_BYTES);
+}
+
+/* The most that the cache could be given. */
+static size_t spare_bytes(const struct plan_request *request, const struct memory_plan *plan)
+{
+    return less(usable_bytes(request), plan->weight_bytes + working_bytes(plan));
+}
+
+static size_t cache_bytes(const struct plan_request *request, const struct memory_plan *plan)
+{
+    const struct engine_options *options = request->options;
+    double utilization = options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION;
+    size_t allowed = less((size_t)(utilization * (double)request->total_bytes), plan->weight_bytes + working_bytes(plan));
+    if (options->cache_bytes)
+        allowed = options->cache_bytes;
+    else if (request->on_host)
+        allowed = DEFAULT_HOST_CACHE_BYTES;
+    return MIN(allowed, spare_bytes(request, plan));
+}
+
+/* The most slots, up to `slots`, that leave half of the cache to the KV pages; at least one. */
+static struct memory_plan draft_balanced(const struct plan_request *request, int slots, int rows, int context_len)
+{
+    struct memory_plan plan = draft(request, slots, rows, context_len);
+    while (plan.slots > 1 && plan.state_bytes > cache_bytes(request, &plan) / 2)
+        plan = draft(request, plan.slots - 1, rows, context_len);
+    return plan;
+}
+
+static struct memory_plan draft_with_rows(const struct plan_request *request, int rows, int context_len)
+{
+    int slots = request->options->max_num_seqs;
+    return slots ? draft(request, slots, rows, context_len)
+                 : draft_balanced(request, MIN(defaults_for(request).slots, rows), rows, context_len);
+}
+
+/* On a small card, the default chunk shrinks until it takes no more memory than it leaves. */
+static struct memory_plan draft_from_options(const struct plan_request *request, int context_len)
+{
+    const struct engine_options *options = request->options;
+    if (options->max_num_batched_tokens)
+        return draft_with_rows(request, options->max_num_batched_tokens, context_len);
+
+    int rows = MAX(defaults_for(request).rows, options->max_num_seqs);
+    struct memory_plan plan = draft_with_rows(request, rows, context_len);
+    while (rows / 2 >= MAX(LEAST_DEFAULT_ROWS, options->max_num_seqs) && !options->cache_bytes &&
+           working_bytes(&plan) > cache_bytes(request, &plan)) {
+        rows /= 2;
+        plan = draft_with_rows(request, rows, context_len);
+    }
+    return plan;
+}
+
+static bool check_options(const struct engine_options *options, const struct config *config, struct error *err)
+{
+    if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
+        return error_set(err, ERROR_INVALID, "--gpu-memory-utilization must be above 0 and at most 1");
+    if (options->max_num_seqs < 0 || options->max_num_seqs > MAX_SLOTS)
+        return error_set(err, ERROR_INVALID, "--max-num-seqs must be from 1 to %d", MAX_SLOTS);
+    if (options->max_num_batched_tokens < 0 || options->max_num_batched_tokens > MAX_ROWS)
+        return error_set(err, ERROR_INVALID, "--max-num-batched-tokens must be from 1 to %d", MAX_ROWS);
+    if (options->max_num_batched_tokens && options->max_num_batched_tokens < options->max_num_seqs)
+        return error_set(err, ERROR_INVALID,
+                         "each sequence needs a token in every step; raise --max-num-batched-tokens to %d or lower "
+                         "--max-num-seqs to %d",
+                         options->max_num_seqs, options->max_num_batched_tokens);
+    if (options->max_model_len < 0 || options->max_model_len > config->max_positions)
+        return error_set(err, ERROR_INVALID, "--max-model-len is %d, but this model's context is 1 to %d tokens",
+                         options->max_model_len, config->max_positions);
+    return true;
+}
+
+static bool holds_a_sequence(const struct plan_request *request, const struct memory_plan *plan)
+{
+    return cache_bytes(request, plan) >= least_cache_bytes(plan);
+}
+
+/* Names the mildest change that helps. */
+static bool refuse(const struct plan_request *request, const struct memory_plan *plan, struct error *err)
+{
+    int rows = plan->capacity.limits.rows;
+    struct memory_plan fewer = draft_balanced(request, plan->slots, rows, plan->context_len);
+    if (holds_a_sequence(request, &fewer))
+        return error_set(err, ERROR_INVALID,
+                         "the states of %d sequences take %.3g GiB and the cache has %.3g GiB; use --max-num-seqs %d",
+                         plan->slots, gibibytes(plan->state_bytes), gibibytes(cache_bytes(request, plan)), fewer.slots);
+
+    size_t needed = plan->weight_bytes + working_bytes(plan) + least_cache_bytes(plan);
+    if (needed <= usable_bytes(request) && (request->options->cache_bytes || request->on_host))
+        return error_set(err, ERROR_INVALID,
+                         "a cache of %zu bytes is too small for the state slots and one KV page; use "
+                         "--kv-cache-memory-bytes %zu or more",
+                         cache_bytes(request, plan), least_cache_bytes(plan));
+    if (needed <= usable_bytes(request))
+        return error_set(err, ERROR_INVALID,
+                         "the model needs at least %.2f of the device's %.2f GiB; use --gpu-memory-utilization %.2f or more",
+                         gibibytes(needed), gibibytes(request->total_bytes),
+                         ceil(100 * (double)needed / (double)request->total_bytes) / 100);
+
+    struct memory_plan least = draft(request, 1, MIN(rows, LEAST_DEFAULT_ROWS), plan->context_len);
+    if (rows > LEAST_DEFAULT_ROWS && holds_a_sequence(request, &least))
+        return error_set(err, ERROR_INVALID,
+                         "steps of %d tokens take %.2f GiB, which leaves no room for the cache; use "
+                         "--max-num-batched-tokens %d",
+                         rows, gibibytes(working_bytes(plan)), LEAST_DEFAULT_ROWS);
+    return error_set(err, ERROR_INVALID,
+                     "the model needs at least %.2f GiB, of which %.2f are weights, and %.2f of the device's %.2f GiB "
+                     "are free; free some, or use a smaller model",
+                     gibibytes(needed), gibibytes(plan->weight_bytes), gibibytes(request->free_bytes),
+                     gibibytes(request->total_bytes));
+}
+
+bool memory_plan_make(struct memory_plan *plan, const struct plan_request *request, struct error *err)
+{
+    const struct engine_options *options = request->options;
+    if (!check_options(options, request->config, err))
+        return false;
+    int wanted = options->max_model_len ? options->max_model_len : request->config->max_positions;
+    struct memory_plan full = draft_from_options(request, wanted);
+    if (!holds_a_sequence(request, &full))
+        return refuse(request, &full, err);
+    if (options->cache_bytes > spare_bytes(request, &full))
+        return error_set(err, ERROR_INVALID,
+                         "a cache of %.2f GiB does not fit beside the model; use --kv-cache-memory-bytes %zu or less",
+                         gibibytes(options->cache_bytes), spare_bytes(request, &full));
+
+    size_t usable_blocks = MIN((size_t)full.slots * full.capacity.max_pages, INT_MAX);
+    size_t blocks = MIN((cache_bytes(request, &full) - full.state_bytes) / full.block_bytes, usable_blocks);
+    *plan = draft(request, full.slots, full.capacity.limits.rows, (int)MIN(blocks * PAGE_TOKENS, (size_t)wanted));
+    plan->blocks = (int)blocks;
+    plan->wanted_context_len = wanted;
+    return true;
+}
+
+void memory_plan_log(const struct memory_plan *plan)
+{
+    log_info("memory: %.2f GiB of weights, %.2f of activations for %d tokens a step, %.2f of workspace",
+             gibibytes(plan->weight_bytes), gibibytes(plan->buffer_bytes), plan->capacity.limits.rows,
+             gibibytes(plan->workspace_bytes));
+    log_info("cache: %.2f GiB of states for %d sequences, %.2f of KV pages for %zu tokens", gibibytes(plan->state_bytes),
+             plan->slots, gibibytes(plan->blocks * plan->block_bytes), (size_t)plan->blocks * PAGE_TOKENS);
+    if (plan->context_len < plan->wanted_context_len)
+        log_warning("the context is lowered from %d to %d tokens, which is all that the cache holds; a larger cache or "
+                    "a lower --max-num-seqs raises it",
+                    plan->wanted_context_len, plan->context_len);
+}

@@ -1,0 +1,34 @@
+/* How a device's memory is divided, worked out before any weight is read. Pure; any thread. */
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/model/buffers.h"
+
+struct plan_request {
+    const struct config *config; /* this rank's share */
+    const struct engine_options *options;
+    size_t weight_bytes;
+
+    bool on_host;
+    size_t free_bytes, total_bytes;
+    enum format activation_format;
+    size_t (*workspace_bytes)(struct device *device, const struct workload *workload);
+    struct device *device; /* only passed on */
+};
+
+struct memory_plan {
+    int slots;
+    int blocks;      /* each holds one KV page of every attention layer */
+    int context_len; /* one sequence of this length fits */
+    int wanted_context_len;
+    struct capacity capacity;
+    struct workload workload;
+
+    size_t weight_bytes, buffer_bytes, workspace_bytes;
+    size_t state_bytes; /* of all slots */
+    size_t block_bytes; /* of one */
+};
+
+/* A refusal names settings that work, if there are any. */
+bool memory_plan_make(struct memory_plan *plan, const struct plan_request *request, struct error *err);
+void memory_plan_log(const struct memory_plan *plan);

@@ -1,0 +1,57 @@
+/* Places the activations, the slots' bookkeeping and the recurrent states. Pure; any thread. */
+#include "engine/model/buffers.h"
+
+#include "engine/model/mailbox.h"
+#include "engine/model/region.h"
+
+int padded_stride(int width)
+{
+    return roundup(width, STRIDE_MULTIPLE);
+}
+
+size_t buffers_place(struct buffers *buffers, void *base, const struct config *config, const struct capacity *capacity)
+{
+    struct region region = {.base = base};
+    struct step_counts most = step_count_most(&capacity->limits);
+    size_t rows = capacity->limits.rows;
+    size_t slots = capacity->limits.segments;
+    size_t logit_rows = capacity->logit_rows;
+    size_t activation = format_bytes(capacity->activation_format);
+    int mixer_inputs = MAX(config_deltanet_inputs(config), config_attention_inputs(config));
+    int mixer_outputs = MAX(config->value_heads * DELTANET_HEAD_DIM, config->query_heads * ATTENTION_HEAD_DIM);
+
+    buffers->residuals[0] = region_take(&region, rows * config->hidden, sizeof(float));
+    buffers->residuals[1] = region_take(&region, rows * config->hidden, sizeof(float));
+    buffers->pending = region_take(&region, rows * config->hidden, activation);
+    buffers->projected = region_take(&region, rows * padded_stride(mixer_inputs), activation);
+    buffers->mixed = region_take(&region, rows * MAX(mixer_outputs, config->ffn), activation);
+
+    buffers->selected = region_take(&region, logit_rows * config->hidden, sizeof(float));
+    buffers->logits = region_take(&region, logit_rows * padded_stride(config->vocab_size), sizeof(float));
+    buffers->draw_queries = region_take(&region, slots, sizeof(struct score_query));
+    buffers->inbox = region_take(&region, inbox_at(NULL, &most).bytes, 1);
+    buffers->outbox = region_take(&region, outbox_at(NULL, &most).bytes, 1);
+
+    buffers->cursors = region_take(&region, slots, sizeof(struct cursor));
+    buffers->page_table = region_take(&region, slots * capacity->max_pages, sizeof(int32_t));
+    buffers->history = region_take(&region, slots * config->vocab_size, sizeof(int32_t));
+    return region.used;
+}
+
+size_t slot_memory_place(struct slot_memory *memory, void *base, const struct config *config,
+                         const struct capacity *capacity)
+{
+    struct region region = {.base = base};
+    size_t slots = capacity->limits.segments;
+    size_t heads = slots * config->value_heads;
+    memory->states = region_take(&region, heads * DELTANET_HEAD_DIM * DELTANET_HEAD_DIM, sizeof(float));
+    memory->logs = region_take(&region, heads * LOG_RING * LOG_ENTRY_FLOATS, sizeof(float));
+    memory->conv_rows = region_take(&region, slots * CONV_RING * config_conv_channels(config),
+                                    format_bytes(capacity->activation_format));
+    return roundup(region.used, REGION_ALIGNMENT);
+}
+
+size_t layer_page_bytes(const struct config *config, enum format format)
+{
+    return (size_t)config->kv_heads * 2 * PAGE_TOKENS * ATTENTION_HEAD_DIM * format_bytes(format);
+}

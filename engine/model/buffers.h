@@ -1,0 +1,48 @@
+/* The device memory that steps work in, and the cache's memory as the layers see it. Sizes and addresses only. */
+#pragma once
+
+#include "engine/checkpoint/config.h"
+#include "engine/model/step.h"
+
+/* All that sizes them, beside the model's shape. */
+struct capacity {
+    struct step_limits limits; /* there is a segment for each slot */
+    int logit_rows;            /* at least the segments */
+    int max_pages;             /* of one sequence */
+    enum format activation_format;
+};
+
+struct buffers {
+    float *residuals[2]; /* [rows, hidden]; a prologue reads one and writes the other */
+    void *pending;       /* [rows, hidden]: a block's output, not yet added to the residual */
+    void *projected;     /* [rows, stride]: a mixer's input */
+    void *mixed;         /* [rows, any]: the input of a block's last projection */
+
+    float *selected;                  /* [logit_rows, hidden] */
+    float *logits;                    /* [logit_rows, stride] */
+    struct score_query *draw_queries; /* [slots] */
+    void *inbox, *outbox;
+
+    struct cursor *cursors; /* [slots] */
+    int32_t *page_table;    /* [slots, max_pages] */
+    int32_t *history;       /* [slots, vocab_size] */
+};
+
+/* One DeltaNet layer's share of the slots: see struct deltanet_args. */
+struct slot_memory {
+    float *states, *logs;
+    void *conv_rows;
+};
+
+/* Rows that start on a multiple of this many values suit cuBLAS and whole-sector loads. */
+enum { STRIDE_MULTIPLE = 64 };
+
+int padded_stride(int width);
+
+/* Both return the bytes that they take, and with a NULL base only measure. */
+size_t buffers_place(struct buffers *buffers, void *base, const struct config *config, const struct capacity *capacity);
+size_t slot_memory_place(struct slot_memory *memory, void *base, const struct config *config,
+                         const struct capacity *capacity);
+
+/* One attention layer's share of a block. */
+size_t layer_page_bytes(const struct config *config, enum format format);

@@ -1,0 +1,32 @@
+/* A Gated DeltaNet layer: project, run the recurrence over each sequence's slot, project back. The engine thread. */
+#include "engine/model/pass.h"
+
+void deltanet_forward(const struct pass *pass, const struct deltanet *deltanet)
+{
+    const struct model *model = pass->model;
+    const struct slot_memory *slots = &model->slots[deltanet->index];
+    struct deltanet_args args = {
+        .batch = &pass->batch,
+        .out = model->buffers.mixed,
+        .in = model->buffers.projected,
+        .in_stride = padded_stride(deltanet->in_proj.matrix.rows),
+        .key_heads = model->config.key_heads,
+        .value_heads = model->config.value_heads,
+        .output_gate = model->config.output_gate,
+        .epsilon = model->config.epsilon,
+        .conv = deltanet->conv,
+        .decay_rate = deltanet->decay_rate,
+        .dt_bias = deltanet->dt_bias,
+        .norm = deltanet->norm,
+        .states = slots->states,
+        .logs = slots->logs,
+        .conv_rows = slots->conv_rows,
+    };
+
+    project_in(pass, model->buffers.projected, args.in_stride, &deltanet->in_proj, EPILOGUE_NONE);
+    if (pass->batch.decodes)
+        pass->ops->deltanet_decode(pass->device, &args);
+    if (pass->batch.tile_count)
+        pass->ops->deltanet_prefill(pass->device, &args);
+    project_out(pass, args.out, &deltanet->out_proj);
+}

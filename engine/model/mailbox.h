@@ -1,0 +1,43 @@
+/* What crosses to the device for a step, and what comes back. Each is one run of bytes with no unused room, so that it
+ * takes one copy, and the same layout serves the host's side and the device's. The engine thread. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "engine/model/step.h"
+
+/* A step's sizes on the device, padding included. */
+struct step_counts {
+    int decodes, draws, segments, tiles, rows;
+    int page_updates, history_updates, prompt_queries;
+};
+
+/* Graphs keep pointers to the segments and the tokens, so their places depend on the number of segments alone. */
+struct inbox {
+    struct segment *segments;
+    int32_t *tokens;
+    struct tile *tiles;
+    struct page_update *page_updates;
+    struct history_update *history_updates;
+    int32_t *draw_rows; /* the last row of each segment that draws */
+    int32_t *query_rows;
+    struct score_query *queries;
+    size_t bytes;
+};
+
+struct outbox {
+    int32_t *tokens;
+    struct token_score *scores, *prompt_scores;
+    size_t token_bytes; /* enough, when nothing was scored */
+    size_t bytes;
+};
+
+/* Only a step of nothing but decodes may have `padding`. */
+struct step_counts step_count(const struct step *step, int padding);
+struct step_counts step_count_most(const struct step_limits *limits);
+
+/* With a NULL base, these only measure. */
+struct inbox inbox_at(void *base, const struct step_counts *counts);
+struct outbox outbox_at(void *base, const struct step_counts *counts);
+
+void inbox_fill(const struct inbox *inbox, const struct step *step, const struct step_counts *counts);

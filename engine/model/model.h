@@ -1,0 +1,23 @@
+/* A model on a device: its weights and all the memory that it works in. One thread at a time. */
+#pragma once
+
+#include "engine/cache/memory_plan.h"
+#include "engine/model/weights.h"
+
+enum model_allocation { MEMORY_WEIGHTS, MEMORY_BUFFERS, MEMORY_SLOTS, MEMORY_BLOCKS, MODEL_ALLOCATIONS };
+
+struct model {
+    const struct backend *backend;
+    struct config config; /* this rank's share */
+    struct memory_plan plan;
+    struct weights weights;
+    struct buffers buffers;
+    struct slot_memory slots[CONFIG_MAX_LAYERS]; /* by a DeltaNet layer's index */
+    char *memory[MODEL_ALLOCATIONS];
+};
+
+/* Plans memory, allocates it and loads the weights. Close the model after a failure too. */
+bool model_open(struct model *model, const struct engine_options *options, const struct backend *backend,
+                struct error *err);
+/* Harmless on a zeroed one. */
+void model_close(struct model *model);

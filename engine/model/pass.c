@@ -1,0 +1,103 @@
+/* The forward pass, and the residual stream that joins its blocks. The engine thread. */
+#include "engine/model/pass.h"
+
+struct pass pass_new(const struct model *model, const struct step_counts *counts)
+{
+    const struct buffers *buffers = &model->buffers;
+    struct inbox inbox = inbox_at(buffers->inbox, counts);
+    struct batch batch = {
+        .segments = inbox.segments,
+        .tiles = inbox.tiles,
+        .tokens = inbox.tokens,
+        .decodes = counts->decodes,
+        .draws = counts->draws,
+        .segment_count = counts->segments,
+        .tile_count = counts->tiles,
+        .rows = counts->rows,
+        .cursors = buffers->cursors,
+        .page_table = buffers->page_table,
+        .history = buffers->history,
+        .max_pages = model->plan.capacity.max_pages,
+        .vocab_size = model->config.vocab_size,
+    };
+    return (struct pass){
+        .model = model,
+        .ops = model->backend->ops,
+        .device = model->backend->device,
+        .counts = *counts,
+        .inbox = inbox,
+        .outbox = outbox_at(buffers->outbox, counts),
+        .batch = batch,
+    };
+}
+
+void pass_begin(const struct pass *pass)
+{
+    struct begin_args args = {
+        .batch = &pass->batch,
+        .page_updates = pass->inbox.page_updates,
+        .history_updates = pass->inbox.history_updates,
+        .page_update_count = pass->counts.page_updates,
+        .history_update_count = pass->counts.history_updates,
+    };
+    pass->ops->begin(pass->device, &args);
+}
+
+void residual_read(struct pass *pass, const float *norm)
+{
+    float *const *residuals = pass->model->buffers.residuals;
+    float *sum = pass->residual == residuals[0] ? residuals[1] : residuals[0];
+    pass->prologue = (struct residual_norm){pass->residual, sum, norm, pass->model->config.epsilon};
+    pass->residual = sum;
+}
+
+void project_in(const struct pass *pass, void *out, int stride, const struct projection *projection,
+                enum epilogue epilogue)
+{
+    struct linear_args args = {
+        .out = out,
+        .out_stride = stride,
+        .in = pass->model->buffers.pending,
+        .rows = pass->batch.rows,
+        .norm = pass->prologue,
+        .weight = &projection->matrix,
+        .epilogue = epilogue,
+        .next = projection->next,
+    };
+    pass->ops->linear(pass->device, &args);
+}
+
+void project_out(const struct pass *pass, const void *in, const struct projection *projection)
+{
+    struct linear_args args = {
+        .out = pass->model->buffers.pending,
+        .out_stride = projection->matrix.rows,
+        .in = in,
+        .rows = pass->batch.rows,
+        .weight = &projection->matrix,
+        .next = projection->next,
+    };
+    pass->ops->linear(pass->device, &args);
+}
+
+static void run_layer(struct pass *pass, const struct layer *layer)
+{
+    residual_read(pass, layer->mixer_norm);
+    if (layer->kind == LAYER_DELTANET)
+        deltanet_forward(pass, &layer->deltanet);
+    else
+        attention_forward(pass, &layer->attention);
+
+    residual_read(pass, layer->ffn_norm);
+    ffn_forward(pass, &layer->ffn);
+}
+
+void pass_forward(struct pass *pass)
+{
+    const struct model *model = pass->model;
+    pass->residual = NULL;
+    pass->ops->embed(pass->device, model->buffers.pending, &model->weights.embedding, &pass->batch);
+    for (int i = 0; i < model->config.layer_count; i++)
+        run_layer(pass, &model->weights.layers[i]);
+    head_forward(pass);
+}

@@ -1,0 +1,41 @@
+/* One step's trip through the model. Its functions only enqueue ops, so a graph can record them. The engine thread. */
+#pragma once
+
+#include "engine/model/mailbox.h"
+#include "engine/model/model.h"
+
+struct pass {
+    const struct model *model;
+    const struct ops *ops;
+    struct device *device;
+
+    struct step_counts counts;
+    struct inbox inbox; /* both on the device */
+    struct outbox outbox;
+    struct batch batch;
+
+    /* The hidden state is `residual` plus the model's pending buffer; NULL is zero. */
+    const float *residual;
+    struct residual_norm prologue; /* of the block in hand */
+};
+
+struct pass pass_new(const struct model *model, const struct step_counts *counts);
+/* Applies the step's updates. Their number varies, so no graph holds this. */
+void pass_begin(const struct pass *pass);
+/* Up to the logits of the draws, and the scores of prompt tokens. */
+void pass_forward(struct pass *pass);
+/* The draws, and their scores if `scored`. */
+void pass_finish(const struct pass *pass, bool scored);
+
+/* The next block reads the hidden state through this norm. */
+void residual_read(struct pass *pass, const float *norm);
+/* A block's first projection, from the normed hidden state. */
+void project_in(const struct pass *pass, void *out, int stride, const struct projection *projection,
+                enum epilogue epilogue);
+/* A block's last projection. The next prologue adds it to the residual. */
+void project_out(const struct pass *pass, const void *in, const struct projection *projection);
+
+void deltanet_forward(const struct pass *pass, const struct deltanet *deltanet);
+void attention_forward(const struct pass *pass, const struct attention *attention);
+void ffn_forward(const struct pass *pass, const struct ffn *ffn);
+void head_forward(const struct pass *pass);

@@ -1,0 +1,220 @@
+/* Moves weights to the device. They go in rounds: several threads read one round's chunks into a staging buffer while
+ * the device copies the previous round out of another. Only the calling thread calls the ops. */
+#include "engine/model/pieces.h"
+
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/log.h"
+#include "engine/base/memory.h"
+#include "engine/model/region.h"
+
+enum {
+    CHUNK_BYTES = 2 << 20, /* at most; above the longest row that a config allows */
+    ROUND_BYTES = 64 << 20,
+    ROUND_CHUNKS = 256,
+    STAGING_BUFFERS = 2, /* each has the fence of its own number */
+    MAX_READERS = 16,
+};
+
+static const double PROGRESS_SECONDS = 3;
+
+/* Some rows of a piece. */
+struct chunk {
+    const struct piece *piece;
+    struct span rows; /* within the piece */
+    void *staged;
+};
+
+struct transfer {
+    const struct backend *backend;
+    const struct piece *piece, *end; /* the first of these is done up to `row` */
+    int row;
+    size_t done_bytes, total_bytes;
+    double reported_at;
+};
+
+static size_t row_bytes(const struct piece *piece)
+{
+    return (size_t)piece->columns.count * format_bytes(piece->format);
+}
+
+static float float_from_bits(uint32_t bits)
+{
+    float value = 0;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static float float_from_f16(uint16_t bits)
+{
+    uint32_t shifted = (uint32_t)(bits & 0x7fff) << 13;
+    bool finite = (bits & 0x7c00) != 0x7c00;
+    /* The product moves the exponent's bias, of subnormals too. */
+    float magnitude = finite ? float_from_bits(shifted) * 0x1p112F : float_from_bits(shifted | 0x7f800000);
+    return bits & 0x8000 ? -magnitude : magnitude;
+}
+
+/* To the nearest, and ties to even. */
+static uint16_t bf16_from_float(float value)
+{
+    uint32_t bits = 0;
+    memcpy(&bits, &value, sizeof bits);
+    return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static float load_value(const void *values, enum format format, size_t index)
+{
+    if (format == FORMAT_F32)
+        return ((const float *)values)[index];
+    uint16_t bits = ((const uint16_t *)values)[index];
+    return format == FORMAT_F16 ? float_from_f16(bits) : float_from_bits((uint32_t)bits << 16);
+}
+
+static float transformed(float value, enum transform transform)
+{
+    if (transform == TRANSFORM_PLUS_ONE)
+        return 1 + value;
+    return transform == TRANSFORM_NEGATIVE_EXP ? -expf(value) : value;
+}
+
+static bool needs_conversion(const struct piece *piece)
+{
+    return piece->format != piece->tensor->format || piece->transform != TRANSFORM_NONE;
+}
+
+/* A converted row is F32 or BF16: no back end turns another format into F16. */
+static void convert_row(const struct piece *piece, const void *from, void *to)
+{
+    for (int column = 0; column < piece->columns.count; column++) {
+        float value = transformed(load_value(from, piece->tensor->format, (size_t)column), piece->transform);
+        if (piece->format == FORMAT_F32)
+            ((float *)to)[column] = value;
+        else
+            ((uint16_t *)to)[column] = bf16_from_float(value);
+    }
+}
+
+static bool read_chunk(const struct chunk *chunk, struct error *err)
+{
+    const struct piece *piece = chunk->piece;
+    size_t value_bytes = format_bytes(piece->tensor->format);
+    size_t stride = (size_t)piece->tensor_columns * value_bytes;
+    size_t offset = (size_t)(piece->rows.first + chunk->rows.first) * stride;
+    size_t bytes = (size_t)chunk->rows.count * stride;
+    if (!needs_conversion(piece) && piece->columns.count == piece->tensor_columns)
+        return tensor_read(piece->tensor, offset, bytes, chunk->staged, err);
+
+    char *whole_rows = memory_resize(NULL, bytes, 1);
+    bool ok = tensor_read(piece->tensor, offset, bytes, whole_rows, err);
+    for (size_t row = 0; ok && row < (size_t)chunk->rows.count; row++) {
+        const char *from = whole_rows + row * stride + (size_t)piece->columns.first * value_bytes;
+        char *to = (char *)chunk->staged + row * row_bytes(piece);
+        if (needs_conversion(piece))
+            convert_row(piece, from, to);
+        else
+            memcpy(to, from, row_bytes(piece));
+    }
+    free(whole_rows);
+    return ok;
+}
+
+static bool read_chunks(const struct chunk *chunks, int count, struct error *err)
+{
+    bool ok = true;
+#pragma omp parallel for schedule(dynamic) num_threads(MIN(omp_get_max_threads(), MAX_READERS))
+    for (int i = 0; i < count; i++) {
+        struct error cause;
+        if (!read_chunk(&chunks[i], &cause)) {
+#pragma omp critical
+            {
+                ok = false;
+                *err = cause;
+            }
+        }
+    }
+    return ok;
+}
+
+static int cut_round(struct transfer *transfer, void *staging, struct chunk chunks[ROUND_CHUNKS])
+{
+    struct region region = {.base = staging};
+    int count = 0;
+    while (transfer->piece < transfer->end && count < ROUND_CHUNKS && region.used + CHUNK_BYTES <= ROUND_BYTES) {
+        const struct piece *piece = transfer->piece;
+        int rows = MIN((int)(CHUNK_BYTES / row_bytes(piece)), piece->rows.count - transfer->row);
+        chunks[count++] = (struct chunk){piece, {transfer->row, rows}, region_take(&region, (size_t)rows, row_bytes(piece))};
+        transfer->row += rows;
+        if (transfer->row == piece->rows.count) {
+            transfer->piece++;
+            transfer->row = 0;
+        }
+    }
+    return count;
+}
+
+static void upload_chunk(struct transfer *transfer, const struct chunk *chunk)
+{
+    const struct backend *backend = transfer->backend;
+    size_t stride = row_bytes(chunk->piece);
+    size_t bytes = (size_t)chunk->rows.count * stride;
+    backend->ops->upload(backend->device, (char *)chunk->piece->to + (size_t)chunk->rows.first * stride, chunk->staged,
+                         bytes);
+    transfer->done_bytes += bytes;
+}
+
+static void report_progress(struct transfer *transfer)
+{
+    if (clock_now() - transfer->reported_at < PROGRESS_SECONDS)
+        return;
+    transfer->reported_at = clock_now();
+    log_info("loading weights: %.1f of %.1f GiB", gibibytes(transfer->done_bytes), gibibytes(transfer->total_bytes));
+}
+
+static bool run_rounds(struct transfer *transfer, char *staging, struct error *err)
+{
+    const struct backend *backend = transfer->backend;
+    for (int round = 0; transfer->piece < transfer->end; round++) {
+        int buffer = round % STAGING_BUFFERS;
+        if (round >= STAGING_BUFFERS && !backend_wait(backend, buffer, clock_now() + BACKEND_START_UP_SECONDS, err))
+            return false;
+        struct chunk chunks[ROUND_CHUNKS];
+        int count = cut_round(transfer, staging + (size_t)buffer * ROUND_BYTES, chunks);
+        if (!read_chunks(chunks, count, err))
+            return false;
+        for (int i = 0; i < count; i++)
+            upload_chunk(transfer, &chunks[i]);
+        backend->ops->signal(backend->device, buffer);
+        report_progress(transfer);
+    }
+    return true;
+}
+
+bool pieces_read(const struct piece *pieces, size_t count, const struct backend *backend, struct error *err)
+{
+    struct transfer transfer = {.backend = backend, .piece = pieces, .end = pieces + count, .reported_at = clock_now()};
+    for (size_t i = 0; i < count; i++)
+        transfer.total_bytes += (size_t)pieces[i].rows.count * row_bytes(&pieces[i]);
+
+    char *staging = backend->ops->allocate_staging(backend->device, (size_t)STAGING_BUFFERS * ROUND_BYTES);
+    if (!staging)
+        return error_set(err, ERROR_SYSTEM, "there is no host memory to stage the weights in");
+    bool ok = run_rounds(&transfer, staging, err);
+    /* Copies may still be reading the staging memory, after a failure too. */
+    struct error later;
+    ok = backend_drain(backend, 0, ok ? err : &later) && ok;
+    backend->ops->release_staging(backend->device, staging);
+    return ok;
+}
+
+bool pieces_seed(const struct piece *pieces, size_t count, const struct backend *backend, struct error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        const struct piece *piece = &pieces[i];
+        backend->ops->fill_random(backend->device, piece->to, piece->format,
+                                  (size_t)piece->rows.count * (size_t)piece->columns.count, i, piece->low, piece->high);
+    }
+    return backend_drain(backend, 0, err);
+}

@@ -1,0 +1,255 @@
+/* Runs steps: one upload, the pass or its graphs, one download and a fence. The device runs them in order, so it needs
+ * one inbox and one outbox; the host has a pair for each step in flight. The engine thread. */
+#include "engine/model/runner.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/log.h"
+#include "engine/base/memory.h"
+#include "engine/model/graphs.h"
+
+/* A step between forward() and collect(). Its fence has its index. */
+struct flight {
+    void *inbox, *outbox; /* staging */
+    struct pass pass;
+    const struct bucket *bucket; /* NULL if it runs eagerly */
+    double enqueued_at;          /* all of it */
+};
+
+struct runner {
+    struct executor executor; /* first, so that it converts back */
+    struct backend backend;
+    struct model model;
+    struct graphs graphs;
+    struct flight flights[STEPS_IN_FLIGHT];
+    uint64_t finished, collected; /* counts of steps */
+};
+
+static void start_flight(struct runner *runner, const struct step *step, int padding, const struct bucket *bucket)
+{
+    struct flight *flight = &runner->flights[runner->finished % STEPS_IN_FLIGHT];
+    struct step_counts counts = step_count(step, padding);
+    struct inbox inbox = inbox_at(flight->inbox, &counts);
+    inbox_fill(&inbox, step, &counts);
+    flight->pass = pass_new(&runner->model, &counts);
+    flight->bucket = bucket;
+
+    struct pass *pass = &flight->pass;
+    pass->ops->upload(pass->device, runner->model.buffers.inbox, flight->inbox, inbox.bytes);
+    pass_begin(pass);
+    if (bucket)
+        pass->ops->graph_launch(pass->device, bucket->forward);
+    else
+        pass_forward(pass);
+}
+
+static void forward(struct executor *executor, const struct step *step)
+{
+    struct runner *runner = (struct runner *)executor;
+    bool only_decodes = step->decodes == step->segment_count;
+    const struct bucket *bucket = only_decodes ? graphs_find(&runner->graphs, step->decodes) : NULL;
+    start_flight(runner, step, bucket ? bucket->decodes - step->decodes : 0, bucket);
+}
+
+static bool scores_a_draw(const struct step *step)
+{
+    const struct segment *segments = step_segments(step);
+    for (int i = 0; i < step->draws; i++)
+        if (segments[i].sampling.logprobs != NO_LOGPROBS)
+            return true;
+    return false;
+}
+
+static void finish(struct executor *executor, const struct step *step)
+{
+    struct runner *runner = (struct runner *)executor;
+    int index = (int)(runner->finished++ % STEPS_IN_FLIGHT);
+    struct flight *flight = &runner->flights[index];
+    const struct pass *pass = &flight->pass;
+
+    bool scored = scores_a_draw(step);
+    if (flight->bucket)
+        pass->ops->graph_launch(pass->device, flight->bucket->finish);
+    else
+        pass_finish(pass, scored);
+
+    size_t bytes = scored || step->prompt_query_count ? pass->outbox.bytes : pass->outbox.token_bytes;
+    if (bytes)
+        pass->ops->download(pass->device, flight->outbox, runner->model.buffers.outbox, bytes);
+    pass->ops->signal(pass->device, index);
+    flight->enqueued_at = clock_now();
+}
+
+static bool collect(struct executor *executor, double deadline, struct step_result *result, struct error *err)
+{
+    struct runner *runner = (struct runner *)executor;
+    int index = (int)(runner->collected++ % STEPS_IN_FLIGHT);
+    const struct flight *flight = &runner->flights[index];
+    if (!backend_wait(&runner->backend, index, deadline, err))
+        return false;
+    if (executor->synchronous && flight->enqueued_at > deadline)
+        return error_set(err, ERROR_DEVICE, "a step ran %.3g s past its deadline", flight->enqueued_at - deadline);
+
+    struct outbox outbox = outbox_at(flight->outbox, &flight->pass.counts);
+    *result = (struct step_result){outbox.tokens, outbox.scores, outbox.prompt_scores};
+    return true;
+}
+
+static bool rehearse(struct runner *runner, const struct step *step, int padding, const struct bucket *bucket,
+                     struct error *err)
+{
+    struct step_result result;
+    start_flight(runner, step, padding, bucket);
+    finish(&runner->executor, step);
+    return collect(&runner->executor, clock_now() + BACKEND_START_UP_SECONDS, &result, err);
+}
+
+/* A prompt of token 0 in slot 0, which asks for everything that takes a kernel of its own. */
+static void plan_rehearsal(struct step *step, int rows)
+{
+    step_clear(step);
+    step->segment_count = step->draws = 1;
+    step->rows = rows;
+    step_segments(step)[0] = (struct segment){
+        .kind = SEGMENT_PREFILL,
+        .rows = rows,
+        .sampling = {.temperature = 1, .top_p = 1, .presence_penalty = 1, .repetition_penalty = 1, .logprobs = 1},
+    };
+    for (int page = 0; page < howmany(rows, PAGE_TOKENS); page++)
+        step_page_updates(step)[step->page_update_count++] = (struct page_update){.index = page, .block = page};
+    step_history_updates(step)[step->history_update_count++] = (struct history_update){.value = HISTORY_IN_PROMPT};
+    step_prompt_queries(step)[step->prompt_query_count++] = (struct prompt_query){.query.top_count = 1};
+}
+
+/* Libraries choose a kernel by the number of rows, and load it on first use. */
+static bool warm_up_prefills(struct runner *runner, struct step *step, struct error *err)
+{
+    for (int rows = MIN(step->limits.rows, runner->executor.context_len); rows > 0; rows /= 2) {
+        plan_rehearsal(step, rows);
+        if (!rehearse(runner, step, 0, NULL, err))
+            return false;
+    }
+    return true;
+}
+
+/* Steps of nothing but padding. A graph's first launch sets it up on the device, so each gets one. */
+static bool warm_up_decodes(struct runner *runner, struct step *step, bool record, struct error *err)
+{
+    step_clear(step);
+    for (int size = 0; size < runner->executor.slots;) {
+        size = graphs_next_size(size, runner->executor.slots);
+        struct step_counts counts = step_count(step, size);
+        if (!rehearse(runner, step, size, NULL, err))
+            return false;
+        if (record && !(graphs_record(&runner->graphs, &runner->model, &counts, err) &&
+                        rehearse(runner, step, size, graphs_find(&runner->graphs, size), err)))
+            return false;
+    }
+    return true;
+}
+
+static bool warm_up(struct runner *runner, const struct engine_options *options, struct error *err)
+{
+    double start = clock_now();
+    bool record = runner->backend.ops->graph_begin && !options->enforce_eager;
+    struct step *step = step_new(&runner->executor.limits);
+    bool ok = warm_up_prefills(runner, step, err) && warm_up_decodes(runner, step, record, err);
+    free(step);
+    if (!ok)
+        return error_wrap(err, "warm-up");
+    log_info("warmed up in %.1f s, with graphs for %zu batch sizes", clock_now() - start, runner->graphs.count);
+    return true;
+}
+
+static bool allocate_flights(struct runner *runner, struct error *err)
+{
+    const struct backend *backend = &runner->backend;
+    struct step_counts most = step_count_most(&runner->executor.limits);
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
+        struct flight *flight = &runner->flights[i];
+        flight->inbox = backend->ops->allocate_staging(backend->device, inbox_at(NULL, &most).bytes);
+        flight->outbox = backend->ops->allocate_staging(backend->device, outbox_at(NULL, &most).bytes);
+        if (!flight->inbox || !flight->outbox)
+            return error_set(err, ERROR_SYSTEM, "there is no host memory to stage steps in");
+    }
+    return true;
+}
+
+static bool start(struct runner *runner, const struct engine_options *options, struct error *err)
+{
+    if (!model_open(&runner->model, options, &runner->backend, err))
+        return false;
+    const struct memory_plan *plan = &runner->model.plan;
+    runner->executor = (struct executor){
+        .limits = plan->capacity.limits,
+        .slots = plan->slots,
+        .blocks = plan->blocks,
+        .context_len = plan->context_len,
+        .vocab_size = runner->model.config.vocab_size,
+        .synchronous = backend_is_host(&runner->backend),
+        .forward = forward,
+        .finish = finish,
+        .collect = collect,
+    };
+    /* The CPU has nothing to load or record. */
+    return allocate_flights(runner, err) && (runner->executor.synchronous || warm_up(runner, options, err));
+}
+
+static struct runner *open_with(struct backend backend, const struct engine_options *options, struct error *err)
+{
+    struct runner *runner = memory_new(1, sizeof *runner);
+    runner->backend = backend;
+    if (start(runner, options, err))
+        return runner;
+    runner_close(runner);
+    return NULL;
+}
+
+struct runner *runner_open(const struct engine_options *options, struct error *err)
+{
+    struct backend backend;
+    return backend_open(&backend, options->device, err) ? open_with(backend, options, err) : NULL;
+}
+
+struct runner *runner_open_on(const struct ops *ops, const struct engine_options *options, struct error *err)
+{
+    struct backend backend;
+    return backend_open_ops(&backend, ops, err) ? open_with(backend, options, err) : NULL;
+}
+
+static void release_staging(const struct backend *backend, void *memory)
+{
+    if (memory)
+        backend->ops->release_staging(backend->device, memory);
+}
+
+void runner_close(struct runner *runner)
+{
+    if (!runner)
+        return;
+    /* Steps that were never collected still use the memory. If the device has failed, nothing does. */
+    struct error ignored;
+    if (runner->collected < runner->finished)
+        backend_drain(&runner->backend, STEPS_IN_FLIGHT, &ignored);
+
+    graphs_release(&runner->graphs, &runner->backend);
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
+        release_staging(&runner->backend, runner->flights[i].inbox);
+        release_staging(&runner->backend, runner->flights[i].outbox);
+    }
+    model_close(&runner->model);
+    backend_close(&runner->backend);
+    free(runner);
+}
+
+struct executor *runner_executor(struct runner *runner)
+{
+    return &runner->executor;
+}
+
+const char *runner_device_name(const struct runner *runner)
+{
+    return runner->backend.ops->describe(runner->backend.device);
+}

@@ -1,0 +1,63 @@
+/* A model's weights on the device, as sharded for this rank. Read-only after loading. Norms are FP32, and the
+ * zero-centred ones have their + 1 folded in. */
+#pragma once
+
+#include "engine/model/pieces.h"
+
+struct projection {
+    struct matrix matrix;
+    const struct matrix *next; /* the one that a decode reads after it */
+};
+
+struct deltanet {
+    int index;                  /* among the DeltaNet layers */
+    struct projection in_proj;  /* [q | k | v | z | beta | decay, hidden] */
+    struct projection out_proj; /* [hidden, value_heads * 128] */
+    const float *conv;          /* [conv_channels, CONV_WIDTH] */
+    const float *decay_rate;    /* [value_heads]: -exp(A_log) */
+    const float *dt_bias;       /* [value_heads] */
+    const float *norm;          /* [128] */
+};
+
+struct attention {
+    int index;                          /* among the attention layers */
+    struct projection in_proj;          /* [(query | gate) for each head | k | v, hidden] */
+    struct projection out_proj;         /* [hidden, query_heads * 256] */
+    const float *query_norm, *key_norm; /* [256] */
+};
+
+struct ffn {
+    struct projection gate_up; /* [gate | up, hidden] */
+    struct projection down;    /* [hidden, ffn] */
+};
+
+struct layer {
+    enum layer_kind kind;
+    const float *mixer_norm, *ffn_norm; /* [hidden] */
+    union {
+        struct deltanet deltanet;
+        struct attention attention;
+    };
+    struct ffn ffn;
+};
+
+/* It points into itself, so it stays where it was placed. */
+struct weights {
+    struct matrix embedding; /* [vocab_size, hidden] */
+    struct layer layers[CONFIG_MAX_LAYERS];
+    const float *final_norm;   /* [hidden] */
+    struct projection head;    /* [vocab_size, hidden]; a tied one shares the embedding's memory */
+    float *rotary_frequencies; /* [ROTARY_DIM / 2] */
+};
+
+struct weight_source {
+    const struct config *config;     /* of the whole model */
+    const struct safetensors *files; /* NULL for seeded weights */
+    struct shard shard;
+};
+
+/* Checks every tensor's header, and says how much device memory the weights take. */
+bool weights_measure(const struct weight_source *source, const struct ops *ops, size_t *bytes, struct error *err);
+/* `memory` holds what weights_measure() asked for. */
+bool weights_load(struct weights *weights, const struct weight_source *source, const struct backend *backend,
+                  void *memory, struct error *err);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/base/log.h"
 #include "engine/base/memory.h"
 
 enum { HELP_COLUMN = 36 };
@@ -221,4 +222,11 @@ void settings_print_help(const char *usage, const struct setting_group *groups)
         for (const struct setting *setting = group->table; setting->name; setting++)
             print_setting(setting);
     }
+}
+
+int settings_report_failure(const struct error *err)
+{
+    log_error("%s", err->message);
+    bool may_pass = err->kind == ERROR_UNAVAILABLE || err->kind == ERROR_SYSTEM || err->kind == ERROR_DEVICE;
+    return may_pass ? EXIT_FAILURE : EXIT_CONFIGURATION;
 }

@@ -54,3 +54,6 @@ bool settings_parse(const struct setting_group *groups, int argc, char **argv, s
 bool settings_ask_for_help(int argc, char **argv);
 /* On standard output. */
 void settings_print_help(const char *usage, const struct setting_group *groups);
+
+/* Logs why a command failed, and returns its exit status. */
+int settings_report_failure(const struct error *err);

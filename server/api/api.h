@@ -1,0 +1,13 @@
+/* The HTTP API over one served model. The main thread starts and stops it. */
+#pragma once
+
+#include "server/api/served_model.h"
+#include "server/http/listener.h"
+
+struct api;
+
+/* `on_failure` is called, on another thread, if the engine fails. The model and the listener must outlive the API. */
+struct api *api_start(const struct served_model *model, const struct listener *listener, void (*on_failure)(void),
+                      struct error *err);
+/* Stops the engine. Requests that are under way get an error. */
+void api_stop(struct api *api);

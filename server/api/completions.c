@@ -1,0 +1,143 @@
+/* POST /v1/completions. A worker reads the request, and the event thread writes the choice. */
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/api/fields.h"
+#include "server/api/json_writer.h"
+#include "server/api/openai_reply.h"
+
+enum { DEFAULT_MAX_TOKENS = 16 };
+enum { LIST_TEXT_OFFSET, LIST_TOKEN_LOGPROBS, LIST_TOKENS, LIST_TOP_LOGPROBS };
+
+static const struct unsupported_field unsupported[] = {{"suffix", "\"\""}, {"prompt_embeds", NULL}, {0}};
+
+/* The keys of one top_logprobs object. Tokens can share a label, and the first to claim it keeps it. */
+struct labels {
+    struct buffer taken[ENGINE_MAX_TOP_LOGPROBS + 1];
+    int count;
+};
+
+static bool same_bytes(const struct buffer *a, const struct buffer *b)
+{
+    return a->length == b->length && memcmp(buffer_text(a), buffer_text(b), a->length) == 0;
+}
+
+static void collect_candidate(struct openai_reply *reply, struct labels *labels, int32_t token, float logprob)
+{
+    struct buffer *label = &labels->taken[labels->count++];
+    openai_reply_label(reply, token, label);
+    for (const struct buffer *earlier = labels->taken; earlier < label; earlier++)
+        if (same_bytes(earlier, label))
+            return;
+    write_key(&reply->logprob_lists[LIST_TOP_LOGPROBS], buffer_text(label), label->length);
+    write_logprob(&reply->logprob_lists[LIST_TOP_LOGPROBS], NULL, logprob);
+}
+
+static void collect_top_logprobs(struct openai_reply *reply, int32_t token, const struct engine_logprobs *logprobs)
+{
+    struct labels labels = {0};
+    write_open(&reply->logprob_lists[LIST_TOP_LOGPROBS], NULL, '{');
+    for (int i = 0; i < logprobs->top_count && i < reply->options.logprobs; i++)
+        collect_candidate(reply, &labels, logprobs->top_tokens[i], logprobs->top_logprobs[i]);
+    collect_candidate(reply, &labels, token, logprobs->logprob);
+    write_close(&reply->logprob_lists[LIST_TOP_LOGPROBS], '}');
+    for (int i = 0; i < labels.count; i++)
+        buffer_free(&labels.taken[i]);
+}
+
+/* How many characters of the text begin in this token. */
+static int characters_begun(const struct openai_reply *reply, int32_t token)
+{
+    const struct tokenizer *tokenizer = reply->model->tokenizer;
+    if (reply->in_output && reply->skip_special_tokens && tokenizer_is_special(tokenizer, token))
+        return 0;
+    size_t length;
+    const char *bytes = tokenizer_bytes(tokenizer, token, &length);
+    int characters = 0;
+    for (size_t i = 0; i < length; i++)
+        characters += (bytes[i] & 0xC0) != 0x80;
+    return characters;
+}
+
+static void collect_logprobs(struct openai_reply *reply, int32_t token, const struct engine_logprobs *logprobs)
+{
+    struct buffer *lists = reply->logprob_lists;
+    write_integer(&lists[LIST_TEXT_OFFSET], NULL, reply->text_offset);
+    reply->text_offset += characters_begun(reply, token);
+    openai_reply_write_label(reply, &lists[LIST_TOKENS], NULL, token);
+    if (logprobs) {
+        write_logprob(&lists[LIST_TOKEN_LOGPROBS], NULL, logprobs->logprob);
+        collect_top_logprobs(reply, token, logprobs);
+    } else {
+        write_null(&lists[LIST_TOKEN_LOGPROBS], NULL);
+        write_null(&lists[LIST_TOP_LOGPROBS], NULL);
+    }
+}
+
+static void write_choice(struct openai_reply *reply, const struct output_delta *delta, struct buffer *out)
+{
+    write_buffer(out, "text", &delta->text);
+    if (reply->options.logprobs == ENGINE_NO_LOGPROBS) {
+        write_null(out, "logprobs");
+        return;
+    }
+    write_open(out, "logprobs", '{');
+    write_collected(out, "text_offset", &reply->logprob_lists[LIST_TEXT_OFFSET]);
+    write_collected(out, "token_logprobs", &reply->logprob_lists[LIST_TOKEN_LOGPROBS]);
+    write_collected(out, "tokens", &reply->logprob_lists[LIST_TOKENS]);
+    write_collected(out, "top_logprobs", &reply->logprob_lists[LIST_TOP_LOGPROBS]);
+    write_close(out, '}');
+}
+
+static const struct openai_format format = {
+    .id_prefix = "cmpl",
+    .object = "text_completion",
+    .chunk_object = "text_completion",
+    .collect_logprobs = collect_logprobs,
+    .write_choice = write_choice,
+};
+
+/* A prompt is a string or an array of token ids, bare or as the one element of an array. */
+static bool read_prompt(const struct served_model *model, const cJSON *prompt, struct token_list *tokens,
+                        struct buffer *text, struct error *err)
+{
+    if (cJSON_IsArray(prompt) && (cJSON_IsString(prompt->child) || cJSON_IsArray(prompt->child))) {
+        if (prompt->child->next)
+            return error_set(err, ERROR_UNSUPPORTED, "several prompts in one 'prompt' are not supported yet");
+        prompt = prompt->child;
+    }
+    if (cJSON_IsString(prompt)) {
+        json_append_string(text, prompt->valuestring);
+        return served_model_encode(model, prompt->valuestring, tokens, err);
+    }
+    if (!cJSON_IsArray(prompt))
+        return error_set(err, ERROR_INVALID, "'prompt' must be a string or an array of token ids");
+    if (!field_read_tokens(prompt, "prompt", engine_info(model->engine)->vocab_size, tokens, err))
+        return false;
+    served_model_decode(model, tokens, text);
+    return true;
+}
+
+bool route_completions(const struct api_call *call, struct error *err)
+{
+    const cJSON *body = call->body;
+    struct openai_request request;
+    if (!openai_request_read(&request, call->model, body, err))
+        return false;
+    struct generation_request *generation = &request.generation;
+    generation->max_tokens = DEFAULT_MAX_TOKENS;
+    generation->output.raw = true;
+
+    struct buffer text = {0};
+    bool started = field_refuse_unsupported(body, unsupported, err) &&
+                   field_integer(body, "max_tokens", 0, INT_MAX, &generation->max_tokens, err) &&
+                   field_integer(body, "max_completion_tokens", 0, INT_MAX, &generation->max_tokens, err) &&
+                   field_integer(body, "logprobs", 0, ENGINE_MAX_TOP_LOGPROBS, &request.reply.logprobs, err) &&
+                   field_require(body, "prompt", err) &&
+                   read_prompt(call->model, json_get(body, "prompt"), &generation->prompt, &text, err) &&
+                   openai_reply_start(call, &format, &request, &text, err);
+    buffer_free(&text);
+    free(generation->prompt.ids);
+    return started;
+}

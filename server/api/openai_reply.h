@@ -1,0 +1,52 @@
+/* What chat and completion replies share: the envelope, usage, token ids and prompt log-probabilities, and the framing
+ * of a stream. What happens is collected, and goes out after each batch in a stream or else all at the end, so the two
+ * cannot differ. A worker starts a reply; from then on it belongs to the event thread. */
+#pragma once
+
+#include "server/api/openai_request.h"
+#include "server/api/routes.h"
+
+struct openai_reply;
+
+/* What differs between the wire formats. */
+struct openai_format {
+    const char *id_prefix, *object, *chunk_object;
+    bool is_chat; /* the prompt's fields go on the reply, not on its choice, and usage counts reasoning */
+    /* Adds an output token, or an echoed prompt token, to the reply's logprob_lists. `logprobs` is NULL for the first
+     * token of the prompt. */
+    void (*collect_logprobs)(struct openai_reply *reply, int32_t token, const struct engine_logprobs *logprobs);
+    /* Writes a choice's text and log-probabilities into `out`. */
+    void (*write_choice)(struct openai_reply *reply, const struct output_delta *delta, struct buffer *out);
+};
+
+enum { OPENAI_LOGPROB_LISTS = 4 };
+
+struct openai_reply {
+    const struct openai_format *format;
+    const struct served_model *model;
+    struct exchange *exchange;
+    struct openai_reply_options options;
+    bool echoes_logprobs;
+    bool skip_special_tokens;
+    char *stops[OPENAI_MAX_STOPS];
+    size_t stop_count;
+
+    struct buffer head; /* the members that every chunk starts with */
+    bool begun;         /* a chunk has gone */
+    struct buffer out;
+
+    /* Collected since the last chunk. All but `echo` are the elements of JSON arrays. */
+    struct buffer echo;
+    struct buffer prompt_token_ids, prompt_logprobs, token_ids;
+    struct buffer logprob_lists[OPENAI_LOGPROB_LISTS]; /* the format's own */
+    int64_t text_offset;                               /* the format's own */
+    bool in_output;                                    /* the prompt's tokens are past */
+};
+
+/* Starts the generation, whose reply then goes to the call's exchange. `echo` is the text that precedes the output. */
+bool openai_reply_start(const struct api_call *call, const struct openai_format *format,
+                        const struct openai_request *request, const struct buffer *echo, struct error *err);
+
+/* Appends a token as log-probabilities name it: whole characters, with U+FFFD for part of one. */
+void openai_reply_label(const struct openai_reply *reply, int32_t token, struct buffer *label);
+void openai_reply_write_label(const struct openai_reply *reply, struct buffer *out, const char *key, int32_t token);

@@ -1,0 +1,145 @@
+#include "server/api/served_model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/base/memory.h"
+#include "server/api/fields.h"
+#include "server/api/sampling.h"
+
+/* A config names only <|endoftext|>, though a chat turn ends with <|im_end|>. */
+static const char *const end_tokens[] = {"<|im_end|>", "<|endoftext|>"};
+
+static void add_stop_token(struct token_list *stops, int32_t id)
+{
+    for (size_t i = 0; i < stops->count; i++)
+        if (stops->ids[i] == id)
+            return;
+    stops->ids = memory_grow(stops->ids, &stops->capacity, stops->count + 1, sizeof *stops->ids);
+    stops->ids[stops->count++] = id;
+}
+
+static bool read_stop_token(const cJSON *node, struct token_list *stops, struct error *err)
+{
+    int64_t id;
+    if (!json_to_integer(node, &id) || id < 0 || id > INT32_MAX)
+        return error_set(err, ERROR_INVALID, "'eos_token_id' must be a token id or a list of them");
+    add_stop_token(stops, (int32_t)id);
+    return true;
+}
+
+static bool read_stop_tokens(const cJSON *config, struct token_list *stops, struct error *err)
+{
+    const cJSON *given = json_get(config, "eos_token_id");
+    if (!cJSON_IsArray(given))
+        return !given || read_stop_token(given, stops, err);
+    for (const cJSON *item = given->child; item; item = item->next)
+        if (!read_stop_token(item, stops, err))
+            return false;
+    return true;
+}
+
+static bool read_config(struct served_model *model, const cJSON *config, struct error *err)
+{
+    return read_stop_tokens(config, &model->stop_tokens, err) &&
+           read_stop_tokens(json_get(config, "text_config"), &model->stop_tokens, err);
+}
+
+static bool read_generation_config(struct served_model *model, const cJSON *config, struct error *err)
+{
+    return read_stop_tokens(config, &model->stop_tokens, err) && sampling_read(config, &model->default_sampling, err);
+}
+
+static bool read_if_present(struct served_model *model, const char *folder, const char *name,
+                            bool (*read)(struct served_model *, const cJSON *, struct error *), struct error *err)
+{
+    char *path = string_format("%s/%s", folder, name);
+    cJSON *config = json_parse_file(path, err);
+    bool usable = config ? read(model, config, err) || error_wrap(err, "%s", path) : err->kind == ERROR_NOT_FOUND;
+    cJSON_Delete(config);
+    free(path);
+    return usable;
+}
+
+static bool open_text_side(struct served_model *model, const char *folder, const char *chat_template, struct error *err)
+{
+    model->tokenizer = tokenizer_open(folder, err);
+    if (!model->tokenizer)
+        return false;
+    for (size_t i = 0; i < sizeof end_tokens / sizeof *end_tokens; i++) {
+        int32_t id = tokenizer_find_added(model->tokenizer, end_tokens[i]);
+        if (id >= 0)
+            add_stop_token(&model->stop_tokens, id);
+    }
+    model->chat_template = chat_template_open(folder, chat_template, err);
+    return model->chat_template && read_if_present(model, folder, "config.json", read_config, err) &&
+           read_if_present(model, folder, "generation_config.json", read_generation_config, err);
+}
+
+struct served_model *served_model_open(const struct served_model_options *options, struct error *err)
+{
+    struct served_model *model = memory_new(1, sizeof *model);
+    model->root = options->root;
+    model->names = options->name_count ? options->names : &model->root;
+    model->name_count = options->name_count ? options->name_count : 1;
+    model->created = time(NULL);
+    model->default_sampling = sampling_recommended;
+
+    /* The small files come first, so that a fault in one is reported before the weights are read. */
+    if (open_text_side(model, options->engine.folder, options->chat_template, err))
+        model->engine = engine_open(&options->engine, err);
+    if (model->engine)
+        return model;
+    served_model_close(model);
+    return NULL;
+}
+
+void served_model_close(struct served_model *model)
+{
+    if (model->engine)
+        engine_close(model->engine);
+    if (model->chat_template)
+        chat_template_close(model->chat_template);
+    if (model->tokenizer)
+        tokenizer_close(model->tokenizer);
+    free(model->stop_tokens.ids);
+    free(model);
+}
+
+bool served_model_check_name(const struct served_model *model, const cJSON *request, struct error *err)
+{
+    const char *name = "";
+    if (!field_text(request, "model", &name, err))
+        return false;
+    if (!*name)
+        return true;
+    for (size_t i = 0; i < model->name_count; i++)
+        if (strcmp(name, model->names[i]) == 0)
+            return true;
+
+    struct buffer known = {0};
+    for (size_t i = 0; i < model->name_count; i++)
+        buffer_printf(&known, "%s'%s'", i ? ", " : "", model->names[i]);
+    error_format(err, ERROR_NOT_FOUND, "the model '%.200s' is not served here; use %s", name, buffer_text(&known));
+    buffer_free(&known);
+    return false;
+}
+
+bool served_model_encode(const struct served_model *model, const char *held, struct token_list *tokens,
+                         struct error *err)
+{
+    struct buffer text = {0};
+    json_append_string(&text, held);
+    bool encoded = tokenizer_encode(model->tokenizer, buffer_text(&text), text.length, tokens, err);
+    buffer_free(&text);
+    return encoded;
+}
+
+void served_model_decode(const struct served_model *model, const struct token_list *tokens, struct buffer *text)
+{
+    for (size_t i = 0; i < tokens->count; i++) {
+        size_t length;
+        const char *bytes = tokenizer_bytes(model->tokenizer, tokens->ids[i], &length);
+        buffer_append(text, bytes, length);
+    }
+}

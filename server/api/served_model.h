@@ -1,0 +1,41 @@
+/* The model as clients see it: its names, its text side and its defaults, beside the engine that runs it. Read-only
+ * once open, so any thread may use it. */
+#pragma once
+
+#include <time.h>
+
+#include "engine/engine.h"
+#include "server/chat/prompt.h"
+
+/* The strings must outlive the model. */
+struct served_model_options {
+    const char *root;         /* MODEL, as it was given */
+    const char *const *names; /* with none, it goes by its root */
+    size_t name_count;
+    const char *chat_template; /* may be NULL */
+    struct engine_options engine;
+};
+
+struct served_model {
+    const char *root;
+    const char *const *names; /* replies carry the first */
+    size_t name_count;
+    time_t created;
+    struct tokenizer *tokenizer;
+    struct chat_template *chat_template;
+    struct engine_sampling default_sampling;
+    struct token_list stop_tokens;
+    struct engine *engine;
+};
+
+struct served_model *served_model_open(const struct served_model_options *options, struct error *err);
+/* The engine must have stopped, and not by failing. */
+void served_model_close(struct served_model *model);
+
+/* ERROR_NOT_FOUND if the request names another model. */
+bool served_model_check_name(const struct served_model *model, const cJSON *request, struct error *err);
+/* Appends the tokens of a JSON string. */
+bool served_model_encode(const struct served_model *model, const char *held, struct token_list *tokens,
+                         struct error *err);
+/* Appends the bytes of every token, special ones too. */
+void served_model_decode(const struct served_model *model, const struct token_list *tokens, struct buffer *text);

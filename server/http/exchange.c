@@ -1,0 +1,234 @@
+/* A connection is suspended only by the HTTP thread, and only while it holds the lock and has seen that there is
+ * nothing to send. Writers resume it under the same lock, so no wake-up is lost, and since a suspended connection
+ * cannot complete, none is touched after it has gone. */
+#include "server/http/exchange_connection.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/memory.h"
+
+enum { STREAM_BLOCK_BYTES = 16 << 10, MAX_BACKLOG_BYTES = 16 << 20 };
+
+enum reply_kind { REPLY_NOT_BEGUN, REPLY_WHOLE, REPLY_STREAM };
+
+struct exchange {
+    atomic_int references;
+    double arrival;
+    struct MHD_Connection *connection;
+
+    pthread_mutex_t lock; /* guards all below */
+    bool suspended, finished, client_left;
+
+    enum reply_kind kind;
+    int status;
+    const char *content_type;
+    struct buffer output;
+    size_t sent; /* of `output` */
+    size_t largest_event;
+
+    void (*on_hangup)(void *context);
+    void *hangup_context;
+};
+
+struct exchange *exchange_new(struct MHD_Connection *connection)
+{
+    struct exchange *exchange = memory_new(1, sizeof *exchange);
+    atomic_init(&exchange->references, 1);
+    pthread_mutex_init(&exchange->lock, NULL);
+    exchange->arrival = clock_now();
+    exchange->connection = connection;
+    return exchange;
+}
+
+struct exchange *exchange_retain(struct exchange *exchange)
+{
+    atomic_fetch_add(&exchange->references, 1);
+    return exchange;
+}
+
+void exchange_release(struct exchange *exchange)
+{
+    if (atomic_fetch_sub(&exchange->references, 1) > 1)
+        return;
+    pthread_mutex_destroy(&exchange->lock);
+    buffer_free(&exchange->output);
+    free(exchange);
+}
+
+double exchange_arrival(const struct exchange *exchange)
+{
+    return exchange->arrival;
+}
+
+static void suspend(struct exchange *exchange)
+{
+    exchange->suspended = true;
+    MHD_suspend_connection(exchange->connection);
+}
+
+static void resume_and_unlock(struct exchange *exchange)
+{
+    if (exchange->suspended) {
+        exchange->suspended = false;
+        MHD_resume_connection(exchange->connection);
+    }
+    pthread_mutex_unlock(&exchange->lock);
+}
+
+static void begin_reply(struct exchange *exchange, enum reply_kind kind, int status, const char *content_type)
+{
+    exchange->kind = kind;
+    exchange->status = status;
+    exchange->content_type = content_type;
+}
+
+static void begin_stream(struct exchange *exchange)
+{
+    if (exchange->kind == REPLY_NOT_BEGUN)
+        begin_reply(exchange, REPLY_STREAM, HTTP_OK, "text/event-stream; charset=utf-8");
+}
+
+/* A finished reply is still delivered, to a client that only closed its sending half. */
+static void abandon(struct exchange *exchange)
+{
+    if (exchange->finished)
+        return;
+    exchange->finished = exchange->client_left = true;
+    if (exchange->on_hangup)
+        exchange->on_hangup(exchange->hangup_context);
+}
+
+void exchange_reply(struct exchange *exchange, int status, const char *content_type, struct buffer *body)
+{
+    pthread_mutex_lock(&exchange->lock);
+    if (!exchange->finished) {
+        begin_reply(exchange, REPLY_WHOLE, status, content_type);
+        exchange->output = *body;
+        *body = (struct buffer){0};
+        exchange->finished = true;
+    }
+    resume_and_unlock(exchange);
+    buffer_free(body);
+}
+
+void exchange_open_stream(struct exchange *exchange)
+{
+    pthread_mutex_lock(&exchange->lock);
+    begin_stream(exchange);
+    resume_and_unlock(exchange);
+}
+
+void exchange_send_event(struct exchange *exchange, const char *data, size_t length)
+{
+    pthread_mutex_lock(&exchange->lock);
+    begin_stream(exchange);
+    if (!exchange->finished) {
+        buffer_append_text(&exchange->output, "data: ");
+        buffer_append(&exchange->output, data, length);
+        buffer_append_text(&exchange->output, "\n\n");
+        /* One event may be larger than the limit, such as the log-probabilities of a long prompt. */
+        if (length > exchange->largest_event)
+            exchange->largest_event = length;
+        if (exchange->output.length - exchange->sent > MAX_BACKLOG_BYTES + exchange->largest_event)
+            abandon(exchange);
+    }
+    resume_and_unlock(exchange);
+}
+
+void exchange_finish_stream(struct exchange *exchange)
+{
+    pthread_mutex_lock(&exchange->lock);
+    begin_stream(exchange);
+    exchange->finished = true;
+    resume_and_unlock(exchange);
+}
+
+void exchange_hang_up(struct exchange *exchange)
+{
+    pthread_mutex_lock(&exchange->lock);
+    abandon(exchange);
+    resume_and_unlock(exchange);
+}
+
+void exchange_on_hangup(struct exchange *exchange, void (*handler)(void *context), void *context)
+{
+    pthread_mutex_lock(&exchange->lock);
+    exchange->on_hangup = handler;
+    exchange->hangup_context = context;
+    pthread_mutex_unlock(&exchange->lock);
+}
+
+bool exchange_client_left(struct exchange *exchange)
+{
+    pthread_mutex_lock(&exchange->lock);
+    bool left = exchange->client_left;
+    pthread_mutex_unlock(&exchange->lock);
+    return left;
+}
+
+static size_t take_output(struct exchange *exchange, char *block, size_t room)
+{
+    size_t unsent = exchange->output.length - exchange->sent;
+    size_t length = unsent < room ? unsent : room;
+    memcpy(block, exchange->output.data + exchange->sent, length);
+    exchange->sent += length;
+    /* Only past the half, so that a long backlog is not moved for every block. */
+    if (exchange->sent > exchange->output.length / 2) {
+        buffer_drop_front(&exchange->output, exchange->sent);
+        exchange->sent = 0;
+    }
+    return length;
+}
+
+static ssize_t read_output(void *context, uint64_t position, char *block, size_t room)
+{
+    (void)position;
+    struct exchange *exchange = context;
+    ssize_t result = 0;
+    pthread_mutex_lock(&exchange->lock);
+    if (exchange->client_left)
+        result = MHD_CONTENT_READER_END_WITH_ERROR;
+    else if (exchange->sent < exchange->output.length)
+        result = (ssize_t)take_output(exchange, block, room);
+    else if (exchange->finished)
+        result = MHD_CONTENT_READER_END_OF_STREAM;
+    else
+        suspend(exchange);
+    pthread_mutex_unlock(&exchange->lock);
+    return result;
+}
+
+/* The exchange outlives the response's use of it: the connection holds a reference until it completes. */
+static struct MHD_Response *create_response(struct exchange *exchange)
+{
+    struct MHD_Response *response =
+        exchange->kind == REPLY_STREAM
+            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_output, exchange, NULL)
+            : MHD_create_response_from_buffer(exchange->output.length, exchange->output.data, MHD_RESPMEM_PERSISTENT);
+    if (response) {
+        MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, exchange->content_type);
+        MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
+    }
+    return response;
+}
+
+enum MHD_Result exchange_respond(struct exchange *exchange)
+{
+    pthread_mutex_lock(&exchange->lock);
+    bool waits = !exchange->client_left && exchange->kind == REPLY_NOT_BEGUN;
+    struct MHD_Response *response = waits || exchange->client_left ? NULL : create_response(exchange);
+    unsigned status = (unsigned)exchange->status;
+    if (waits)
+        suspend(exchange);
+    pthread_mutex_unlock(&exchange->lock);
+    if (!response)
+        return waits ? MHD_YES : MHD_NO;
+
+    enum MHD_Result queued = MHD_queue_response(exchange->connection, status, response);
+    MHD_destroy_response(response);
+    return queued;
+}

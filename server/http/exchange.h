@@ -1,0 +1,37 @@
+/* One HTTP request and its reply. Any thread that holds a reference may write the reply: the connection sleeps until
+ * there is something to send. Once the reply is finished or the client has left, writing does nothing. */
+#pragma once
+
+#include "engine/base/buffer.h"
+
+enum {
+    HTTP_OK = 200,
+    HTTP_BAD_REQUEST = 400,
+    HTTP_NOT_FOUND = 404,
+    HTTP_METHOD_NOT_ALLOWED = 405,
+    HTTP_CONTENT_TOO_LARGE = 413,
+    HTTP_INTERNAL_ERROR = 500,
+    HTTP_SERVICE_UNAVAILABLE = 503,
+};
+
+struct exchange;
+
+struct exchange *exchange_retain(struct exchange *exchange);
+void exchange_release(struct exchange *exchange);
+/* When the request's headers came, by clock_now(). */
+double exchange_arrival(const struct exchange *exchange);
+
+/* Sends the whole reply, and takes `body`, leaving it empty. `content_type` must be a constant. */
+void exchange_reply(struct exchange *exchange, int status, const char *content_type, struct buffer *body);
+
+/* Sends the headers of an event stream, unless they have gone. */
+void exchange_open_stream(struct exchange *exchange);
+/* Sends one server-sent event, opening the stream first. `data` is a single line. A client that falls too far behind
+ * is treated as gone. */
+void exchange_send_event(struct exchange *exchange, const char *data, size_t length);
+void exchange_finish_stream(struct exchange *exchange);
+
+/* `handler` runs at most once, if the client leaves before the reply is finished, and never after it is. It runs on any
+ * thread, and must not call back into the exchange. */
+void exchange_on_hangup(struct exchange *exchange, void (*handler)(void *context), void *context);
+bool exchange_client_left(struct exchange *exchange);

@@ -1,0 +1,14 @@
+/* The side of an exchange that faces libmicrohttpd. Only server/http/ includes this. */
+#pragma once
+
+#include <microhttpd.h>
+
+#include "server/http/exchange.h"
+
+/* The caller holds the first reference. */
+struct exchange *exchange_new(struct MHD_Connection *connection);
+
+/* From the access handler: queues the reply if it has begun, and otherwise suspends the connection until it does. */
+enum MHD_Result exchange_respond(struct exchange *exchange);
+/* The client has left. Any thread. */
+void exchange_hang_up(struct exchange *exchange);

@@ -1,0 +1,248 @@
+#include "server/http/http.h"
+
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/log.h"
+#include "engine/base/memory.h"
+#include "server/http/exchange_connection.h"
+#include "server/http/hangup_watch.h"
+#include "server/http/worker_pool.h"
+
+enum {
+    MAX_BODY_BYTES = 16 << 20,
+    MAX_CONNECTIONS = 4096,
+    SPARE_DESCRIPTORS = 128,
+    IDLE_SECONDS = 120, /* without progress on a socket; waiting for the engine does not count */
+    FAREWELL_SECONDS = 2,
+    FAREWELL_POLL_MICROSECONDS = 2000,
+};
+
+struct http_server {
+    struct http_application application;
+    struct MHD_Daemon *daemon;
+    struct worker_pool *workers;
+    struct hangup_watch *hangups;
+    atomic_int open_requests;
+    atomic_bool stopping;
+};
+
+/* What the HTTP thread keeps about a request. */
+struct request {
+    struct exchange *exchange;
+    int socket;
+    struct buffer body;
+    size_t received; /* more than the body holds if it is too large */
+    bool routed;
+};
+
+/* What a worker is given. It owns the body and a reference to the exchange. */
+struct task {
+    struct http_server *server;
+    const struct http_route *route;
+    struct exchange *exchange;
+    struct buffer body;
+};
+
+__attribute__((format(printf, 4, 5))) static void refuse(struct http_server *server, struct exchange *exchange,
+                                                         int status, const char *format, ...)
+{
+    char message[ERROR_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    server->application.refuse(exchange, status, message);
+}
+
+static void run_task(void *context)
+{
+    struct task *task = context;
+    if (atomic_load(&task->server->stopping))
+        refuse(task->server, task->exchange, HTTP_SERVICE_UNAVAILABLE, "the server is stopping");
+    else if (!exchange_client_left(task->exchange))
+        task->route->handle(task->server->application.context, task->exchange, &task->body);
+    exchange_release(task->exchange);
+    buffer_free(&task->body);
+    free(task);
+}
+
+static void hand_to_worker(struct http_server *server, const struct http_route *route, struct request *request)
+{
+    if (!hangup_watch_add(server->hangups, request->socket, request->exchange)) {
+        refuse(server, request->exchange, HTTP_SERVICE_UNAVAILABLE, "cannot watch the connection: %m");
+        return;
+    }
+    struct task *task = memory_new(1, sizeof *task);
+    *task = (struct task){server, route, exchange_retain(request->exchange), request->body};
+    request->body = (struct buffer){0};
+    if (!worker_pool_add(server->workers, task))
+        run_task(task); /* the server is stopping, so this only refuses */
+}
+
+static bool route_takes(const struct http_route *route, const char *method)
+{
+    return strcmp(route->method, strcmp(method, MHD_HTTP_METHOD_HEAD) == 0 ? MHD_HTTP_METHOD_GET : method) == 0;
+}
+
+static void route_request(struct http_server *server, struct request *request, const char *method, const char *path)
+{
+    const struct http_route *route = server->application.routes;
+    while (route->path && strcmp(route->path, path) != 0)
+        route++;
+
+    if (!route->path)
+        refuse(server, request->exchange, HTTP_NOT_FOUND, "there is no route %s", path);
+    else if (!route_takes(route, method))
+        refuse(server, request->exchange, HTTP_METHOD_NOT_ALLOWED, "%s takes %s, not %s", path, route->method, method);
+    else if (request->received > MAX_BODY_BYTES)
+        refuse(server, request->exchange, HTTP_CONTENT_TOO_LARGE, "the body has %zu bytes but the limit is %d",
+               request->received, MAX_BODY_BYTES);
+    else if (route->quick)
+        route->handle(server->application.context, request->exchange, &request->body);
+    else
+        hand_to_worker(server, route, request);
+}
+
+static struct request *open_request(struct http_server *server, struct MHD_Connection *connection)
+{
+    struct request *request = memory_new(1, sizeof *request);
+    request->exchange = exchange_new(connection);
+    request->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    atomic_fetch_add(&server->open_requests, 1);
+    return request;
+}
+
+/* A body that is too large is read to its end all the same: a client that is still sending cannot read a refusal. */
+static void receive(struct request *request, const char *bytes, size_t length)
+{
+    request->received += length;
+    if (request->received <= MAX_BODY_BYTES)
+        buffer_append(&request->body, bytes, length);
+    else
+        buffer_free(&request->body);
+}
+
+/* Called for the headers, for each piece of the body, at its end, and again after each suspension. */
+static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
+                                  const char *method, const char *version, const char *upload, size_t *upload_length,
+                                  void **state)
+{
+    (void)version;
+    struct request *request = *state;
+    if (!request) {
+        *state = open_request(context, connection);
+        return MHD_YES;
+    }
+    if (*upload_length) {
+        receive(request, upload, *upload_length);
+        *upload_length = 0;
+        return MHD_YES;
+    }
+    if (!request->routed) {
+        request->routed = true;
+        route_request(context, request, method, path);
+    }
+    return exchange_respond(request->exchange);
+}
+
+static void on_completed(void *context, struct MHD_Connection *connection, void **state,
+                         enum MHD_RequestTerminationCode reason)
+{
+    (void)connection, (void)reason;
+    struct http_server *server = context;
+    struct request *request = *state;
+    if (!request)
+        return;
+    *state = NULL;
+    hangup_watch_remove(server->hangups, request->socket);
+    exchange_hang_up(request->exchange);
+    exchange_release(request->exchange);
+    buffer_free(&request->body);
+    free(request);
+    atomic_fetch_sub(&server->open_requests, 1);
+}
+
+/* The library reports every cancelled request as an error of ours. */
+__attribute__((format(printf, 2, 0))) static void on_library_message(void *context, const char *format,
+                                                                     va_list arguments)
+{
+    (void)context;
+    char message[ERROR_MESSAGE_BYTES];
+    vsnprintf(message, sizeof message, format, arguments);
+    log_debug("http: %.*s", (int)strcspn(message, "\n"), message);
+}
+
+static void raise_descriptor_limit(void)
+{
+    const rlim_t wanted = MAX_CONNECTIONS + SPARE_DESCRIPTORS;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < wanted) {
+        limit.rlim_cur = limit.rlim_max < wanted ? limit.rlim_max : wanted;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+static struct MHD_Daemon *start_daemon(struct http_server *server, int socket)
+{
+    const unsigned flags = MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG;
+    /* clang-format off */
+    return MHD_start_daemon(flags, 0, NULL, NULL, on_request, server,
+                            MHD_OPTION_EXTERNAL_LOGGER, on_library_message, NULL,
+                            MHD_OPTION_LISTEN_SOCKET, socket,
+                            MHD_OPTION_NOTIFY_COMPLETED, on_completed, server,
+                            MHD_OPTION_CONNECTION_LIMIT, (unsigned)MAX_CONNECTIONS,
+                            MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS,
+                            MHD_OPTION_END);
+    /* clang-format on */
+}
+
+struct http_server *http_start(const struct listener *listener, const struct http_application *application,
+                               struct error *err)
+{
+    raise_descriptor_limit();
+    struct hangup_watch *hangups = listener_listen(listener, err) ? hangup_watch_start(err) : NULL;
+    if (!hangups)
+        return NULL;
+
+    struct http_server *server = memory_new(1, sizeof *server);
+    server->application = *application;
+    server->hangups = hangups;
+    server->workers = worker_pool_start(run_task);
+    server->daemon = start_daemon(server, listener->socket);
+    if (!server->daemon) {
+        error_format(err, ERROR_SYSTEM, "libmicrohttpd did not start; --log-level debug shows why");
+        http_stop(server);
+        return NULL;
+    }
+    return server;
+}
+
+static void wait_for_clients(struct http_server *server)
+{
+    double deadline = clock_now() + FAREWELL_SECONDS;
+    while (atomic_load(&server->open_requests) > 0 && clock_now() < deadline)
+        usleep(FAREWELL_POLL_MICROSECONDS);
+}
+
+/* The library aborts if it is stopped with a connection suspended. Once the workers have finished, every reply is
+ * finished too and later requests are refused on the spot, so none is or can become suspended. */
+void http_stop(struct http_server *server)
+{
+    atomic_store(&server->stopping, true);
+    worker_pool_finish(server->workers);
+    if (server->daemon) {
+        MHD_quiesce_daemon(server->daemon);
+        wait_for_clients(server);
+        MHD_stop_daemon(server->daemon);
+    }
+    worker_pool_free(server->workers);
+    hangup_watch_stop(server->hangups);
+    free(server);
+}

@@ -1,0 +1,29 @@
+/* The HTTP server. One thread serves every connection: it collects a request's body and hands it to a route, which runs
+ * on a worker. The main thread starts and stops it. */
+#pragma once
+
+#include "server/http/exchange.h"
+#include "server/http/listener.h"
+
+struct http_server;
+
+/* A row with no path ends a table. The handler must see that the reply gets finished; to do so after returning, it
+ * retains the exchange. */
+struct http_route {
+    const char *method, *path;
+    void (*handle)(void *context, struct exchange *exchange, const struct buffer *body);
+    bool quick; /* runs on the HTTP thread, and so never waits behind other requests */
+};
+
+struct http_application {
+    const struct http_route *routes;
+    /* Words the replies that no route gives: an unknown path, a body too large, a server that is stopping. */
+    void (*refuse)(struct exchange *exchange, int status, const char *message);
+    void *context;
+};
+
+/* The listener must outlive the server. */
+struct http_server *http_start(const struct listener *listener, const struct http_application *application,
+                               struct error *err);
+/* Whoever retained an exchange must have finished its reply. Gives clients a moment to read, then closes them. */
+void http_stop(struct http_server *server);

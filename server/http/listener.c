@@ -1,0 +1,68 @@
+#include "server/http/listener.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* -1 with errno set on failure. */
+static int bind_socket(const struct addrinfo *address)
+{
+    int descriptor = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (descriptor < 0)
+        return -1;
+    const int on = 1;
+    setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (bind(descriptor, address->ai_addr, address->ai_addrlen) == 0)
+        return descriptor;
+    int cause = errno;
+    close(descriptor);
+    errno = cause;
+    return -1;
+}
+
+static void describe(struct listener *listener)
+{
+    struct sockaddr_storage address = {0};
+    socklen_t length = sizeof address;
+    char host[INET6_ADDRSTRLEN] = "", port[NI_MAXSERV] = "";
+    getsockname(listener->socket, (struct sockaddr *)&address, &length);
+    getnameinfo((struct sockaddr *)&address, length, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(listener->url, sizeof listener->url, address.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s",
+             host, port);
+}
+
+bool listener_bind(struct listener *listener, const char *host, int port, struct error *err)
+{
+    char service[NI_MAXSERV];
+    snprintf(service, sizeof service, "%d", port);
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *addresses;
+    int refusal = getaddrinfo(host, service, &hints, &addresses);
+    if (refusal)
+        return error_set(err, ERROR_INVALID, "--host %s: %s", host, gai_strerror(refusal));
+
+    listener->socket = -1;
+    for (const struct addrinfo *address = addresses; address && listener->socket < 0; address = address->ai_next)
+        listener->socket = bind_socket(address);
+    if (listener->socket < 0)
+        error_format(err, ERROR_SYSTEM, "cannot listen on %s port %d: %m; choose another --host or --port", host, port);
+    else
+        describe(listener);
+    freeaddrinfo(addresses);
+    return listener->socket >= 0;
+}
+
+bool listener_listen(const struct listener *listener, struct error *err)
+{
+    return listen(listener->socket, SOMAXCONN) == 0 ||
+           error_set(err, ERROR_SYSTEM, "cannot listen on %s: %m", listener->url);
+}
+
+void listener_close(struct listener *listener)
+{
+    close(listener->socket);
+}

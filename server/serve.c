@@ -1,0 +1,145 @@
+#include "server/serve.h"
+
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+
+#include "engine/base/log.h"
+#include "server/api/api.h"
+#include "server/hub/hub.h"
+#include "server/settings.h"
+
+struct serve_settings {
+    const char *model;
+    struct setting_words names;
+    const char *chat_template;
+    const char *host;
+    int port;
+    enum log_level log_level;
+    struct engine_options engine;
+};
+
+#define FIELD(member) offsetof(struct serve_settings, member)
+
+static const struct setting server_settings[] = {
+    {"model", "MODEL", setting_text, FIELD(model), .positional = true, .help = "a checkpoint's folder or hub name"},
+    {"served-model-name", "NAME...", setting_list, FIELD(names), .help = "what clients call the model, if not MODEL"},
+    {"chat-template", "FILE", setting_text, FIELD(chat_template),
+     .help = "a Jinja template, or its text, in place of the checkpoint's"},
+    {"host", "ADDRESS", setting_text, FIELD(host), .fallback = "127.0.0.1", .help = "the address to listen on"},
+    {"port", "PORT", setting_integer, FIELD(port), .fallback = "8000", .maximum = 65535,
+     .help = "the port to listen on; 0 takes a free one"},
+    {"log-level", "debug|info|warning|error", setting_choice, FIELD(log_level), .fallback = "info",
+     .help = "the least serious lines to log"},
+    {0},
+};
+
+static const char usage[] = "Usage: deltad [serve] MODEL [flags]   serve a model through an OpenAI-compatible API\n"
+                            "       deltad pull MODEL              download a model and print its folder\n"
+                            "       deltad bench [flags]           measure the engine against its device's limits";
+
+static sem_t stop_requested;
+
+static void request_stop(void)
+{
+    sem_post(&stop_requested);
+}
+
+static void on_signal(int number)
+{
+    (void)number;
+    request_stop();
+}
+
+/* Until now either signal has ended the process at once, and a second one still does. */
+static void catch_stop_signals(void)
+{
+    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART | SA_RESETHAND};
+    sem_init(&stop_requested, 0, 0);
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
+}
+
+static void announce(const struct served_model *model, const struct listener *listener)
+{
+    const struct engine_info *info = engine_info(model->engine);
+    log_info("serving %s on %s, with a context of %d tokens and up to %d requests at once", model->names[0],
+             info->device, info->context_len, info->slots);
+    log_info("listening on %s", listener->url);
+    log_info("try: curl %s/v1/chat/completions -d '{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}]}'",
+             listener->url);
+}
+
+static bool serve_until_stopped(const struct served_model *model, const struct listener *listener, struct error *err)
+{
+    catch_stop_signals();
+    struct api *api = api_start(model, listener, request_stop, err);
+    if (!api)
+        return false;
+    announce(model, listener);
+    while (sem_wait(&stop_requested) != 0)
+        continue;
+    api_stop(api);
+
+    /* The device may be stuck, and so would be any exit handler that calls its driver. */
+    if (engine_failure(model->engine)) {
+        log_error("exiting because the engine has failed");
+        _Exit(EXIT_FAILURE);
+    }
+    log_info("stopped");
+    return true;
+}
+
+static bool load_and_serve(const struct serve_settings *settings, const struct listener *listener, struct error *err)
+{
+    char *folder =
+        hub_resolve(settings->model, settings->engine.dummy_weights ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
+    if (!folder)
+        return false;
+
+    struct served_model_options options = {
+        .root = settings->model,
+        .names = settings->names.items,
+        .name_count = settings->names.count,
+        .chat_template = settings->chat_template,
+        .engine = settings->engine,
+    };
+    options.engine.folder = folder;
+    struct served_model *model = served_model_open(&options, err);
+    bool served = model && serve_until_stopped(model, listener, err);
+    if (model)
+        served_model_close(model);
+    free(folder);
+    return served;
+}
+
+static bool serve(const struct serve_settings *settings, struct error *err)
+{
+    if (!settings->model)
+        return error_set(err, ERROR_INVALID, "name a model to serve: deltad MODEL; --help says more");
+    log_set_level(settings->log_level);
+
+    struct listener listener;
+    if (!listener_bind(&listener, settings->host, settings->port, err))
+        return false;
+    bool served = load_and_serve(settings, &listener, err);
+    listener_close(&listener);
+    return served;
+}
+
+int serve_main(int argc, char **argv)
+{
+    struct serve_settings settings = {0};
+    const struct setting_group groups[] = {
+        {"Server", server_settings, &settings}, {"Engine", engine_settings, &settings.engine}, {0}};
+    if (settings_ask_for_help(argc, argv)) {
+        settings_print_help(usage, groups);
+        return EXIT_SUCCESS;
+    }
+
+    struct error err;
+    bool served = settings_parse(groups, argc, argv, &err) && serve(&settings, &err);
+    free((void *)settings.names.items);
+    return served ? EXIT_SUCCESS : settings_report_failure(&err);
+}

@@ -1,4 +1,5 @@
-TEST_DRIVERS += $(BUILD)/test/text/encode
+TEXT_DRIVERS := $(BUILD)/test/text/encode $(BUILD)/test/text/resolve
+TEST_DRIVERS += $(TEXT_DRIVERS)
 
-$(BUILD)/test/text/encode: %: %.o $(BUILD)/libdeltad.a
+$(TEXT_DRIVERS): %: %.o $(BUILD)/libdeltad.a
 	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LDLIBS)

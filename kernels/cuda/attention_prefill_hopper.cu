@@ -1,0 +1,137 @@
+/* Flash attention for prefill with wgmma: bound by the tensor cores.
+ *
+ * One thread streams whole pages into two stages with the copy engine. Two warpgroups, one for each query head, consume
+ * them at their own pace, so that one's softmax runs while the other multiplies. */
+#include "kernels/cuda/attention_prefill.cuh"
+
+constexpr int WARPGROUP = HEAD_WARPS * WARP, CONSUMERS = BLOCK_HEADS * WARPGROUP, THREADS = CONSUMERS + WARPGROUP;
+constexpr int STAGES = 2;
+
+/* The keys or the values, on their way from pages to the consumers. */
+struct channel {
+    uint64_t filled[STAGES], drained[STAGES];
+};
+
+struct shared {
+    head_rows<MMA_DEPTH> queries[BLOCK_HEADS * HEAD_WARPS];
+    head_rows<PAGE_TOKENS> keys[STAGES], values[STAGES];
+    channel key_channel, value_channel;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
+
+DEVICE void open_channel(channel &c, int consumers)
+{
+    for (int stage = 0; stage < STAGES; stage++) {
+        barrier_init(&c.filled[stage], 1);
+        barrier_init(&c.drained[stage], consumers);
+    }
+}
+
+DEVICE void send(channel &c, head_rows<PAGE_TOKENS> *stages, const head_rows<PAGE_TOKENS> *from, int index)
+{
+    int stage = index % STAGES;
+    if (index >= STAGES)
+        barrier_wait(&c.drained[stage], index / STAGES - 1);
+    barrier_expect(&c.filled[stage], sizeof *from);
+    copy_bulk(&stages[stage], from, sizeof *from, &c.filled[stage]);
+}
+
+DEVICE void produce(shared &memory, const attention &a, const block_work &block)
+{
+    for (int index = 0; index * PAGE_TOKENS < block.length(); index++) {
+        const kv_page *page = a.page(block.slot, index, block.kv_head);
+        send(memory.key_channel, memory.keys, &page->keys, index);
+        send(memory.value_channel, memory.values, &page->values, index);
+    }
+}
+
+DEVICE void score_page(float (&scores)[PAGE_TOKENS / 8][4], uint64_t queries, uint64_t keys)
+{
+    wgmma_begin();
+#pragma unroll
+    for (int depth = 0; depth < HEAD / MMA_DEPTH; depth++) {
+        int offset = head_rows<PAGE_TOKENS>::index(0, 2 * depth);
+        wgmma_dot(scores, queries + offset, keys + offset, depth > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    wgmma_pin(scores);
+}
+
+DEVICE void combine_page(float (&out)[HEAD / 8][4], const uint4 (&weights)[PAGE_TOKENS / MMA_DEPTH], uint64_t values)
+{
+    wgmma_pin(out);
+    wgmma_begin();
+#pragma unroll
+    for (int depth = 0; depth < PAGE_TOKENS / MMA_DEPTH; depth++)
+        wgmma_combine(out, weights[depth], values + head_rows<PAGE_TOKENS>::index(MMA_DEPTH * depth, 0));
+    wgmma_commit();
+    wgmma_wait<0>();
+    wgmma_pin(out);
+}
+
+DEVICE void consume(shared &memory, const attention &a, const block_work &block, int warpgroup)
+{
+    warp_work w = work_of_warp(block, warp_index());
+    load_queries(memory.queries[warp_index()], a, w);
+    fence_async_proxy();
+    sync_named(1 + warpgroup, WARPGROUP);
+    uint64_t queries = memory.queries[warpgroup * HEAD_WARPS].operand();
+
+    running_softmax softmax;
+    float scores[PAGE_TOKENS / 8][4] = {};
+    for (int index = 0; index * PAGE_TOKENS < block.length(); index++) {
+        int stage = index % STAGES, first = index * PAGE_TOKENS;
+        barrier_wait(&memory.key_channel.filled[stage], index / STAGES);
+        score_page(scores, queries, memory.keys[stage].operand());
+        barrier_arrive(&memory.key_channel.drained[stage]);
+
+        uint4 weights[PAGE_TOKENS / MMA_DEPTH];
+        if (first + PAGE_TOKENS - 1 > block.position)
+            mask_scores(scores, w.position - first, 1);
+        softmax.weigh(weights, scores);
+
+        barrier_wait(&memory.value_channel.filled[stage], index / STAGES);
+        combine_page(softmax.out, weights, memory.values[stage].operand());
+        barrier_arrive(&memory.value_channel.drained[stage]);
+    }
+    store_gated(a, w, softmax);
+}
+
+#endif
+
+static __global__ void __launch_bounds__(THREADS, 1) flash_hopper(const __grid_constant__ attention a)
+{
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    extern __shared__ __align__(PIECE_BYTES) uint4 pieces[];
+    shared &memory = *(shared *)pieces;
+    block_work block = work_of_block(a);
+    if (threadIdx.x == 0) {
+        open_channel(memory.key_channel, block.heads * WARPGROUP);
+        open_channel(memory.value_channel, block.heads * WARPGROUP);
+        fence_async_proxy();
+    }
+    __syncthreads();
+    await_previous_kernel();
+
+    /* The shuffle tells the compiler that the whole warp takes one branch. */
+    int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+    if (warpgroup == BLOCK_HEADS) {
+        registers_give_up<PRODUCER_REGISTERS>();
+        if (threadIdx.x == CONSUMERS)
+            produce(memory, a, block);
+    } else {
+        registers_claim<CONSUMER_REGISTERS>();
+        if (warpgroup < block.heads)
+            consume(memory, a, block, warpgroup);
+    }
+#endif
+}
+
+void attention_prefill_hopper(struct device *device, const attention &a)
+{
+    launch(device, "attention_prefill", flash_hopper, {prefill_grid(a), THREADS, sizeof(shared)}, a);
+}

@@ -1,0 +1,195 @@
+/* One token of Gated DeltaNet, from the convolution to the gated norm: bound by reading each state once.
+ *
+ * A block takes one value head of one sequence, and holds its state in registers: 16 key rows a warp, four value
+ * columns a lane. It replays the log of pending updates on it, and writes it back only when the log is due to be
+ * folded. None of that needs the token, so it overlaps the projection before it. The token's own update just goes into
+ * the log:
+ *
+ *     u = beta * (v - decay * S^T k)        o = decay * S^T q + (k . q) * u */
+#include "kernels/cuda/deltanet.cuh"
+
+constexpr int WARPS = 8, THREADS = WARPS * WARP;
+constexpr int WARP_ROWS = HEAD / WARPS;
+enum { QUERY, KEY, VALUE, PROJECTIONS };
+
+struct log_entry {
+    float4 key[WARP], value[WARP];
+    float decay, padding[3];
+};
+static_assert(sizeof(log_entry) == LOG_ENTRY_FLOATS * sizeof(float));
+
+struct shared {
+    log_entry log[LOG_FOLD];
+    float4 token[PROJECTIONS][WARP]; /* after the convolution, before the L2 norm */
+    float4 recalled[2][WARPS][WARP]; /* each warp's part of S^T q and S^T k */
+};
+
+/* Two channels of the convolution, with all but the newest tap summed. */
+struct conv_pair {
+    int channel;
+    float2 sum, last_tap;
+};
+
+DEVICE conv_pair start_conv(const deltanet &d, const segment &s, int head)
+{
+    int projection = threadIdx.x / (HEAD / 2), key_head = head / d.ratio();
+    int first = projection == QUERY ? d.query_channel(key_head)
+                : projection == KEY ? d.key_channel(key_head)
+                                    : d.value_channel(head);
+    int channel = first + threadIdx.x % (HEAD / 2) * 2;
+
+    float taps[2 * CONV_WIDTH];
+    load_floats(taps, d.conv + channel * CONV_WIDTH);
+    float2 sum = {};
+#pragma unroll
+    for (int tap = 0; tap < CONV_WIDTH - 1; tap++) {
+        int position = s.position - (CONV_WIDTH - 1) + tap;
+        float2 x = unpack(position >= 0 ? *(const uint32_t *)(d.conv_row(s.slot, position) + channel) : 0);
+        sum = {sum.x + taps[tap] * x.x, sum.y + taps[CONV_WIDTH + tap] * x.y};
+    }
+    return {channel, sum, {taps[CONV_WIDTH - 1], taps[2 * CONV_WIDTH - 1]}};
+}
+
+DEVICE float2 finish_conv(const deltanet &d, const segment &s, int head, const conv_pair &conv)
+{
+    uint32_t pair = *(const uint32_t *)(d.input(s.first_row) + conv.channel);
+    /* Several heads read one query and key; the first of them keeps the row. */
+    if (conv.channel >= d.value_channel(0) || head % d.ratio() == 0)
+        *(uint32_t *)(d.conv_row(s.slot, s.position) + conv.channel) = pair;
+    float2 x = unpack(pair);
+    return {silu(conv.sum.x + conv.last_tap.x * x.x), silu(conv.sum.y + conv.last_tap.y * x.y)};
+}
+
+DEVICE void fetch_log(log_entry *log, const deltanet &d, const segment &s, int head)
+{
+    constexpr int ENTRY_VECTORS = sizeof(log_entry) / sizeof(uint4);
+    for (int i = threadIdx.x; i < (s.position - s.folded) * ENTRY_VECTORS; i += THREADS)
+        copy_async((uint4 *)log + i,
+                   (const uint4 *)d.log_entry(s.slot, head, s.folded + i / ENTRY_VECTORS) + i % ENTRY_VECTORS);
+    copy_commit();
+}
+
+/* Newest first, so that each entry costs one multiply-add an element. */
+DEVICE void replay_log(float4 (&state)[WARP_ROWS], const log_entry *log, int pending)
+{
+    float decay = 1;
+    for (int entry = 0; entry < pending; entry++)
+        decay *= log[entry].decay;
+#pragma unroll
+    for (int row = 0; row < WARP_ROWS; row++)
+        state[row] = decay * state[row];
+
+    decay = 1;
+    for (int entry = pending - 1; entry >= 0; entry--) {
+        const float *key = (const float *)log[entry].key + warp_index() * WARP_ROWS;
+        float4 value = decay * log[entry].value[lane_index()];
+#pragma unroll
+        for (int row = 0; row < WARP_ROWS; row++)
+            state[row] = state[row] + key[row] * value;
+        decay *= log[entry].decay;
+    }
+}
+
+DEVICE float4 recall(const float4 (&state)[WARP_ROWS], const float4 *vector)
+{
+    float4 sum = {};
+#pragma unroll
+    for (int row = 0; row < WARP_ROWS; row++)
+        sum = sum + ((const float *)vector)[warp_index() * WARP_ROWS + row] * state[row];
+    return sum;
+}
+
+DEVICE float4 sum_over_warps(const float4 (*parts)[WARP])
+{
+    float4 sum = {};
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++)
+        sum = sum + parts[warp][lane_index()];
+    return sum;
+}
+
+/* What the finishing warp needs besides the convolution. */
+struct gates {
+    float beta, decay;
+    float4 output; /* the norm's weight times the output gate */
+};
+
+DEVICE gates load_gates(const deltanet &d, const segment &s, int head)
+{
+    float4 weight = ((const float4 *)d.norm)[lane_index()];
+    float rate = d.decay_rate[head], bias = d.dt_bias[head];
+    await_previous_kernel();
+    float2 strength = d.strength_inputs(s.first_row, head);
+    float4 z = unpack(((const uint2 *)d.gate_input(s.first_row, head))[lane_index()]);
+    return {sigmoid(strength.x), expf(rate * softplus(strength.y + bias)),
+            weight * float4{d.gate(z.x), d.gate(z.y), d.gate(z.z), d.gate(z.w)}};
+}
+
+/* One warp. */
+DEVICE void finish_token(const deltanet &d, const segment &s, int head, const shared &memory, const gates &g)
+{
+    int lane = lane_index();
+    float4 query = memory.token[QUERY][lane], key = memory.token[KEY][lane];
+    float query_scale = rsqrtf(warp_sum(dot(query, query)) + L2_EPSILON) * QUERY_SCALE;
+    float key_scale = rsqrtf(warp_sum(dot(key, key)) + L2_EPSILON);
+    float overlap = warp_sum(dot(query, key)) * key_scale;
+
+    float4 update = g.beta * (memory.token[VALUE][lane] + -g.decay * key_scale * sum_over_warps(memory.recalled[KEY]));
+    float4 out = query_scale * (g.decay * sum_over_warps(memory.recalled[QUERY]) + overlap * update);
+    float scale = rsqrtf(warp_sum(dot(out, out)) / HEAD + d.epsilon);
+    ((uint2 *)d.output(s.first_row, head))[lane] = pack(scale * out * g.output);
+
+    log_entry *entry = (log_entry *)d.log_entry(s.slot, head, s.position);
+    entry->key[lane] = key_scale * key;
+    entry->value[lane] = update;
+    if (lane == 0)
+        entry->decay = g.decay;
+}
+
+static __global__ void __launch_bounds__(THREADS, 2) deltanet_decode(const __grid_constant__ deltanet d)
+{
+    __shared__ shared memory;
+    admit_next_kernel();
+    const segment s = d.step.segments[blockIdx.y];
+    int head = blockIdx.x;
+    if (s.slot == NO_SLOT) {
+        await_previous_kernel();
+        if (threadIdx.x < HEAD)
+            d.output(s.first_row, head)[threadIdx.x] = 0;
+        return;
+    }
+
+    fetch_log(memory.log, d, s, head);
+    float4 *stored = (float4 *)d.state(s.slot, head) + warp_index() * WARP_ROWS * WARP + lane_index();
+    float4 state[WARP_ROWS];
+#pragma unroll
+    for (int row = 0; row < WARP_ROWS; row++)
+        state[row] = __ldcs(stored + row * WARP);
+    bool convolves = threadIdx.x < PROJECTIONS * HEAD / 2, finishes = warp_index() == WARPS - 1;
+    conv_pair conv = convolves ? start_conv(d, s, head) : conv_pair{};
+    copy_wait<0>();
+    __syncthreads();
+
+    replay_log(state, memory.log, s.position - s.folded);
+    if (segment_folded_after(&s) != s.folded)
+#pragma unroll
+        for (int row = 0; row < WARP_ROWS; row++)
+            __stcs(stored + row * WARP, state[row]);
+
+    gates g = finishes ? load_gates(d, s, head) : gates{};
+    await_previous_kernel();
+    if (convolves)
+        ((float2 *)memory.token)[threadIdx.x] = finish_conv(d, s, head, conv);
+    __syncthreads();
+    memory.recalled[QUERY][warp_index()][lane_index()] = recall(state, memory.token[QUERY]);
+    memory.recalled[KEY][warp_index()][lane_index()] = recall(state, memory.token[KEY]);
+    __syncthreads();
+    if (finishes)
+        finish_token(d, s, head, memory, g);
+}
+
+void cuda_deltanet_decode(struct device *device, const struct deltanet_args *args)
+{
+    launch(device, "deltanet_decode", deltanet_decode, {dim3(args->value_heads, args->batch->decodes), THREADS},
+           deltanet(args));
+}

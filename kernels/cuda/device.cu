@@ -1,0 +1,336 @@
+/* The CUDA back end's table, and the entries of it that are calls to the runtime: the device, memory, fences and
+ * graphs. One thread at a time. */
+#include "kernels/cuda/device.cuh"
+
+#include <algorithm>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+constexpr size_t MIB = 1 << 20;
+constexpr size_t BLAS_WORKSPACE_BYTES = 32 * MIB;
+/* What the driver takes by itself: kernels that it loads on first use, and graphs. */
+constexpr size_t DRIVER_ALLOWANCE_BYTES = 512 * MIB;
+
+void device_fail(struct device *device, const char *format, ...)
+{
+    if (device->failure[0])
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(device->failure, sizeof device->failure, format, arguments);
+    va_end(arguments);
+}
+
+bool device_check(struct device *device, cudaError_t status, const char *what)
+{
+    if (status != cudaSuccess)
+        device_fail(device, "%s: %s (%s)", what, cudaGetErrorString(status), cudaGetErrorName(status));
+    return status == cudaSuccess;
+}
+
+static bool check_blas(struct device *device, cublasStatus_t status)
+{
+    if (status != CUBLAS_STATUS_SUCCESS)
+        device_fail(device, "setting up cuBLAS: %s", cublasGetStatusString(status));
+    return status == CUBLAS_STATUS_SUCCESS;
+}
+
+void *device_scratch(struct device *device, size_t bytes, const char *what)
+{
+    if (bytes <= device->scratch_bytes)
+        return device->scratch;
+    device_fail(device, "%s needs %zu bytes of workspace, but %zu were reserved", what, bytes, device->scratch_bytes);
+    return NULL;
+}
+
+void device_launch(struct device *device, const char *what, const void *kernel, launch_shape shape, void **arguments)
+{
+    if (device->failure[0] || !shape.grid.x || !shape.grid.y || !shape.grid.z)
+        return;
+
+    /* Kernels share an SM only if they agree on how its memory is split, and the few-row matmul needs all of it. */
+    int split = device->among_few_rows ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
+    device_check(device, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, split), what);
+
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared_bytes, device->stream,
+                                 &overlap,   device->overlap_next};
+    if (shape.shared_bytes) {
+        cudaFuncAttributes attributes;
+        device_check(device, cudaFuncGetAttributes(&attributes, kernel), what);
+        /* The limit only grows, since a recorded graph may hold a larger launch of the same kernel. */
+        if ((size_t)attributes.maxDynamicSharedSizeBytes < shape.shared_bytes)
+            device_check(device,
+                         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+                         what);
+    }
+    device_check(device, cudaLaunchKernelExC(&config, kernel, arguments), what);
+    device->overlap_next = device->can_overlap;
+}
+
+/* Tells which of the library's builds the driver chose for this card. */
+static __global__ void report_build(bool *overlap, bool *wgmma)
+{
+    (void)overlap, (void)wgmma;
+#if __CUDA_ARCH__ >= 900
+    *overlap = true;
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    *wgmma = true;
+#endif
+}
+
+static bool probe_build(struct device *device)
+{
+    bool *features;
+    if (!device_check(device, cudaMallocHost(&features, 2 * sizeof *features), "allocating pinned memory"))
+        return false;
+    features[0] = features[1] = false;
+    launch_alone(device, "starting a kernel; CUDA_ARCHS may lack this card", report_build, {1, 1}, &features[0],
+                 &features[1]);
+    device_check(device, cudaStreamSynchronize(device->stream), "running a kernel");
+    device->can_overlap = features[0];
+    device->hopper = features[1];
+#ifdef PORTABLE
+    device->hopper = false;
+#endif
+#ifdef NO_OVERLAP
+    device->can_overlap = false;
+#endif
+    cudaFreeHost(features);
+    return !device->failure[0];
+}
+
+static bool start(struct device *device)
+{
+    const cudaDeviceProp &card = device->properties;
+    if (!device_check(device, cudaGetDeviceProperties(&device->properties, 0), "reading the GPU's properties"))
+        return false;
+    if (card.major < 8) {
+        device_fail(device, "the %s is sm_%d%d, and deltad needs sm_80 or later", card.name, card.major, card.minor);
+        return false;
+    }
+    if (!device_check(device, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking), "opening the GPU"))
+        return false;
+    for (cudaEvent_t &fence : device->fences)
+        device_check(device, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming), "creating an event");
+    return probe_build(device) && check_blas(device, cublasCreate(&device->blas)) &&
+           check_blas(device, cublasSetStream(device->blas, device->stream)) &&
+           check_blas(device, cublasSetMathMode(device->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+}
+
+static void cuda_close(struct device *device)
+{
+    if (device->stream)
+        cudaStreamSynchronize(device->stream);
+    if (device->blas)
+        cublasDestroy(device->blas);
+    for (cudaEvent_t fence : device->fences)
+        if (fence)
+            cudaEventDestroy(fence);
+    if (device->stream)
+        cudaStreamDestroy(device->stream);
+    cudaFree(device->scratch);
+    cudaFree(device->blas_workspace);
+    free(device);
+}
+
+static enum open_status cuda_open(struct device **opened, char message[DEVICE_MESSAGE_BYTES])
+{
+    int count = 0, driver = 0;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status != cudaSuccess) {
+        cudaDriverGetVersion(&driver);
+        snprintf(message, DEVICE_MESSAGE_BYTES, "%s (the driver supports CUDA %d.%d; this build uses %d.%d)",
+                 cudaGetErrorString(status), driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
+                 CUDART_VERSION % 1000 / 10);
+        bool no_driver = (!driver || status == cudaErrorStubLibrary) && access("/dev/nvidiactl", F_OK) != 0;
+        if (no_driver)
+            snprintf(message, DEVICE_MESSAGE_BYTES, "no NVIDIA driver is loaded");
+        return no_driver || status == cudaErrorNoDevice ? OPEN_ABSENT : OPEN_FAILED;
+    }
+
+    struct device *device = (struct device *)calloc(1, sizeof *device);
+    if (device && start(device)) {
+        *opened = device;
+        return OPEN_OK;
+    }
+    snprintf(message, DEVICE_MESSAGE_BYTES, "%s", device ? device->failure : "out of host memory");
+    if (device)
+        cuda_close(device);
+    return OPEN_FAILED;
+}
+
+static const char *cuda_describe(struct device *device)
+{
+    return device->properties.name;
+}
+
+static void cuda_memory(struct device *device, size_t *free_bytes, size_t *total_bytes)
+{
+    *free_bytes = *total_bytes = 0;
+    device_check(device, cudaMemGetInfo(free_bytes, total_bytes), "reading the GPU's free memory");
+}
+
+static void *cuda_allocate(struct device *device, size_t bytes)
+{
+    void *memory = NULL;
+    cudaError_t status = cudaMalloc(&memory, std::max(bytes, (size_t)1));
+    if (status == cudaErrorMemoryAllocation)
+        cudaGetLastError();
+    else
+        device_check(device, status, "allocating GPU memory");
+    return status == cudaSuccess ? memory : NULL;
+}
+
+static void cuda_release(struct device *device, void *memory)
+{
+    device_check(device, cudaFree(memory), "freeing GPU memory");
+}
+
+static size_t scratch_bytes(const struct device *device, const struct workload *workload)
+{
+    return std::max({cuda_linear_scratch(workload), cuda_deltanet_prefill_scratch(workload),
+                     cuda_attention_decode_scratch(device, workload), cuda_sample_scratch(workload)});
+}
+
+static size_t cuda_workspace_bytes(struct device *device, const struct workload *workload)
+{
+    return scratch_bytes(device, workload) + BLAS_WORKSPACE_BYTES + DRIVER_ALLOWANCE_BYTES;
+}
+
+static bool cuda_reserve(struct device *device, const struct workload *workload)
+{
+    device->scratch_bytes = scratch_bytes(device, workload);
+    return device_check(device, cudaMalloc(&device->scratch, device->scratch_bytes), "allocating the workspace") &&
+           device_check(device, cudaMalloc(&device->blas_workspace, BLAS_WORKSPACE_BYTES), "allocating for cuBLAS") &&
+           check_blas(device, cublasSetWorkspace(device->blas, device->blas_workspace, BLAS_WORKSPACE_BYTES));
+}
+
+static void *cuda_allocate_staging(struct device *, size_t bytes)
+{
+    void *memory = NULL;
+    if (cudaMallocHost(&memory, std::max(bytes, (size_t)1)) == cudaSuccess)
+        return memory;
+    cudaGetLastError();
+    return NULL;
+}
+
+static void cuda_release_staging(struct device *device, void *memory)
+{
+    device_check(device, cudaFreeHost(memory), "freeing pinned memory");
+}
+
+static void cuda_upload(struct device *device, void *to, const void *from, size_t bytes)
+{
+    device_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, device->stream),
+                 "copying to the GPU");
+    device->overlap_next = false;
+}
+
+static void cuda_download(struct device *device, void *to, const void *from, size_t bytes)
+{
+    device_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, device->stream),
+                 "copying from the GPU");
+    device->overlap_next = false;
+}
+
+static void cuda_fill(struct device *device, void *to, int byte, size_t bytes)
+{
+    device_check(device, cudaMemsetAsync(to, byte, bytes, device->stream), "filling GPU memory");
+    device->overlap_next = false;
+}
+
+static void cuda_signal(struct device *device, int fence)
+{
+    device_check(device, cudaEventRecord(device->fences[fence], device->stream), "recording an event");
+    device->overlap_next = false;
+}
+
+static enum fence_status cuda_poll(struct device *device, int fence)
+{
+    if (device->failure[0])
+        return FENCE_FAILED;
+    cudaError_t status = cudaEventQuery(device->fences[fence]);
+    if (status == cudaErrorNotReady)
+        return FENCE_PENDING;
+    return device_check(device, status, "a kernel failed") ? FENCE_REACHED : FENCE_FAILED;
+}
+
+static const char *cuda_failure(struct device *device)
+{
+    return device->failure[0] ? device->failure : NULL;
+}
+
+static void cuda_graph_begin(struct device *device)
+{
+    device_check(device, cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal), "recording a graph");
+    device->overlap_next = false;
+}
+
+static struct graph *cuda_graph_end(struct device *device)
+{
+    cudaGraph_t recorded;
+    cudaGraphExec_t graph = NULL;
+    device->overlap_next = false;
+    if (!device_check(device, cudaStreamEndCapture(device->stream, &recorded), "recording a graph"))
+        return NULL;
+    if (device_check(device, cudaGraphInstantiate(&graph, recorded), "building a graph"))
+        device_check(device, cudaGraphUpload(graph, device->stream), "uploading a graph");
+    cudaGraphDestroy(recorded);
+    return (struct graph *)graph;
+}
+
+static void cuda_graph_launch(struct device *device, struct graph *graph)
+{
+    device_check(device, cudaGraphLaunch((cudaGraphExec_t)graph, device->stream), "replaying a graph");
+    device->overlap_next = false;
+}
+
+static void cuda_graph_release(struct device *device, struct graph *graph)
+{
+    if (graph)
+        device_check(device, cudaGraphExecDestroy((cudaGraphExec_t)graph), "freeing a graph");
+}
+
+extern "C" __attribute__((visibility("default"))) const struct ops cuda_ops = {
+    .name = "cuda",
+    .activation_format = FORMAT_BF16,
+    .matrix_format = {FORMAT_BF16, FORMAT_BF16, FORMAT_BF16},
+    .open = cuda_open,
+    .close = cuda_close,
+    .describe = cuda_describe,
+    .memory = cuda_memory,
+    .workspace_bytes = cuda_workspace_bytes,
+    .reserve = cuda_reserve,
+    .allocate = cuda_allocate,
+    .release = cuda_release,
+    .allocate_staging = cuda_allocate_staging,
+    .release_staging = cuda_release_staging,
+    .upload = cuda_upload,
+    .download = cuda_download,
+    .fill = cuda_fill,
+    .fill_random = cuda_fill_random,
+    .read = cuda_read,
+    .signal = cuda_signal,
+    .poll = cuda_poll,
+    .failure = cuda_failure,
+    .graph_begin = cuda_graph_begin,
+    .graph_end = cuda_graph_end,
+    .graph_launch = cuda_graph_launch,
+    .graph_release = cuda_graph_release,
+    .begin = cuda_begin,
+    .embed = cuda_embed,
+    .linear = cuda_linear,
+    .deltanet_prefill = cuda_deltanet_prefill,
+    .deltanet_decode = cuda_deltanet_decode,
+    .attention_prefill = cuda_attention_prefill,
+    .attention_decode = cuda_attention_decode,
+    .select = cuda_select,
+    .sample = cuda_sample,
+    .score = cuda_score,
+};

@@ -1,0 +1,81 @@
+/* The host side's view of one GPU: its stream, its workspace, and how a kernel is launched on it. */
+#pragma once
+
+#include <cublas_v2.h>
+#include <cuda_runtime.h>
+
+#include "kernels/ops.h"
+
+struct device {
+    cudaDeviceProp properties;
+    cudaStream_t stream;
+    cudaEvent_t fences[DEVICE_FENCES];
+    cublasHandle_t blas;
+    void *blas_workspace;
+    char *scratch; /* an op's own, from its first kernel to its last */
+    size_t scratch_bytes;
+
+    bool hopper;         /* the wgmma kernels are in use */
+    bool can_overlap;    /* the kernels were compiled with await_previous_kernel() */
+    bool overlap_next;   /* the next kernel may start before the last has ended */
+    bool among_few_rows; /* the last matmul was the few-row kernel */
+    char failure[DEVICE_MESSAGE_BYTES];
+};
+
+/* Keeps the first failure. */
+void device_fail(struct device *device, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool device_check(struct device *device, cudaError_t status, const char *what);
+/* The start of the workspace, or NULL after a failure if it is smaller than `bytes`. */
+void *device_scratch(struct device *device, size_t bytes, const char *what);
+
+struct launch_shape {
+    dim3 grid;
+    int threads;
+    size_t shared_bytes = 0;
+};
+
+void device_launch(struct device *device, const char *what, const void *kernel, launch_shape shape, void **arguments);
+
+template <typename T>
+struct exactly {
+    typedef T type;
+};
+
+/* For a kernel that calls await_previous_kernel(). */
+template <typename... Parameters>
+static void launch(struct device *device, const char *what, void (*kernel)(Parameters...), launch_shape shape,
+                   typename exactly<Parameters>::type... arguments)
+{
+    void *addresses[] = {&arguments...};
+    device_launch(device, what, (const void *)kernel, shape, addresses);
+}
+
+/* For a kernel that overlaps neither of its neighbours. */
+template <typename... Parameters>
+static void launch_alone(struct device *device, const char *what, void (*kernel)(Parameters...), launch_shape shape,
+                         typename exactly<Parameters>::type... arguments)
+{
+    device->overlap_next = false;
+    launch(device, what, kernel, shape, arguments...);
+    device->overlap_next = false;
+}
+
+/* The entries of the table that live in other files, and the workspace that each needs. */
+void cuda_fill_random(struct device *device, void *to, enum format format, size_t count, uint64_t seed, float low,
+                      float high);
+void cuda_read(struct device *device, const void *memory, size_t bytes);
+void cuda_begin(struct device *device, const struct begin_args *args);
+void cuda_embed(struct device *device, void *out, const struct matrix *table, const struct batch *batch);
+void cuda_linear(struct device *device, const struct linear_args *args);
+void cuda_deltanet_prefill(struct device *device, const struct deltanet_args *args);
+void cuda_deltanet_decode(struct device *device, const struct deltanet_args *args);
+void cuda_attention_prefill(struct device *device, const struct attention_args *args);
+void cuda_attention_decode(struct device *device, const struct attention_args *args);
+void cuda_select(struct device *device, const struct select_args *args);
+void cuda_sample(struct device *device, const struct sample_args *args);
+void cuda_score(struct device *device, const struct score_args *args);
+
+size_t cuda_linear_scratch(const struct workload *workload);
+size_t cuda_deltanet_prefill_scratch(const struct workload *workload);
+size_t cuda_attention_decode_scratch(const struct device *device, const struct workload *workload);
+size_t cuda_sample_scratch(const struct workload *workload);

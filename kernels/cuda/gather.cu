@@ -1,0 +1,34 @@
+/* Rows picked by index: embeddings, and the residual rows that go on to the head. A block a row. */
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/device.cuh"
+
+constexpr int THREADS = 512;
+
+static __global__ void embed(uint4 *out, const uint4 *table, const int32_t *tokens, int row_vectors)
+{
+    admit_next_kernel();
+    await_previous_kernel();
+    const uint4 *from = table + (size_t)tokens[blockIdx.x] * row_vectors;
+    for (int i = threadIdx.x; i < row_vectors; i += THREADS)
+        out[(size_t)blockIdx.x * row_vectors + i] = from[i];
+}
+
+static __global__ void select_rows(struct select_args args)
+{
+    admit_next_kernel();
+    await_previous_kernel();
+    size_t from = (size_t)args.rows[blockIdx.x] * args.columns, to = (size_t)blockIdx.x * args.columns;
+    for (int i = threadIdx.x; i < args.columns; i += THREADS)
+        args.out[to + i] = args.residual[from + i] + (float)((const bf16 *)args.pending)[from + i];
+}
+
+void cuda_embed(struct device *device, void *out, const struct matrix *table, const struct batch *batch)
+{
+    launch(device, "embed", embed, {dim3(batch->rows), THREADS}, (uint4 *)out, (const uint4 *)table->parts[0].data,
+           batch->tokens, table->columns / VECTOR);
+}
+
+void cuda_select(struct device *device, const struct select_args *args)
+{
+    launch(device, "select", select_rows, {dim3(args->count), THREADS}, *args);
+}

@@ -1,0 +1,53 @@
+/* Whole-buffer kernels: seeded values, and the read that measures bandwidth. Both stride a grid sized from the device.
+ */
+#include <cuda_fp16.h>
+
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/device.cuh"
+
+constexpr int THREADS = 512, BLOCKS_PER_SM = 4, READS_IN_FLIGHT = 4;
+
+template <typename T>
+static __global__ void fill_random(T *to, size_t count, uint64_t seed, float low, float high)
+{
+    for (size_t i = (size_t)blockIdx.x * THREADS + threadIdx.x; i < count; i += (size_t)gridDim.x * THREADS)
+        to[i] = T(low + __fmul_rn(high - low, noise_uniform(seed, i)));
+}
+
+/* `sink` is NULL, but the compiler cannot know that, and so keeps the loads. */
+static __global__ void read_all(uint32_t *sink, const uint4 *memory, size_t count)
+{
+    constexpr int SPAN = THREADS * READS_IN_FLIGHT;
+    uint32_t bits = 0;
+    for (size_t first = (size_t)blockIdx.x * SPAN; first < count; first += (size_t)gridDim.x * SPAN)
+#pragma unroll
+        for (int i = 0; i < READS_IN_FLIGHT; i++) {
+            uint4 vector = __ldcs(memory + first + i * THREADS + threadIdx.x);
+            bits ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
+        }
+    if (__any_sync(ALL_LANES, bits == 1) && sink)
+        *sink = bits;
+}
+
+static launch_shape whole_device(const struct device *device)
+{
+    return {dim3(device->properties.multiProcessorCount * BLOCKS_PER_SM), THREADS};
+}
+
+void cuda_fill_random(struct device *device, void *to, enum format format, size_t count, uint64_t seed, float low,
+                      float high)
+{
+    launch_shape shape = whole_device(device);
+    if (format == FORMAT_F32)
+        launch_alone(device, "fill_random", fill_random<float>, shape, (float *)to, count, seed, low, high);
+    else if (format == FORMAT_F16)
+        launch_alone(device, "fill_random", fill_random<half>, shape, (half *)to, count, seed, low, high);
+    else
+        launch_alone(device, "fill_random", fill_random<bf16>, shape, (bf16 *)to, count, seed, low, high);
+}
+
+void cuda_read(struct device *device, const void *memory, size_t bytes)
+{
+    device->among_few_rows = false;
+    launch_alone(device, "read", read_all, whole_device(device), NULL, (const uint4 *)memory, bytes / sizeof(uint4));
+}

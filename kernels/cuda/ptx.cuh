@@ -1,0 +1,236 @@
+/* Every line of inline PTX, behind a name. */
+#pragma once
+
+#include <stdint.h>
+
+#define DEVICE static __device__ __forceinline__
+
+DEVICE uint32_t shared_address(const void *pointer)
+{
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* From sm_90 on, a kernel may start while the one before it still runs. Until await_previous_kernel() it may touch only
+ * what no other kernel of the step does: weights, the batch, its own layer's cache. Some block of it must call that. */
+DEVICE void await_previous_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* The next kernel starts once every block has called this or ended. */
+DEVICE void admit_next_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void prefetch_to_l2(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* 16 bytes to shared memory, past L1. Where not `valid` it writes zeros and reads nothing. */
+DEVICE void copy_async(void *to, const void *from, bool valid = true)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void copy_commit()
+{
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits until at most PENDING of this thread's committed groups are unfinished. */
+template <int PENDING>
+DEVICE void copy_wait()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE float fast_exp2(float x)
+{
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+DEVICE float fast_reciprocal(float x)
+{
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* Four 8x8 BF16 matrices; lane l names row l % 8 of matrix l / 8. */
+DEVICE uint4 load_matrices(const void *row)
+{
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+DEVICE uint4 load_matrices_transposed(const void *row)
+{
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+/* An 8x8 BF16 matrix of which lane l holds columns 2 * (l % 4) and the next, of row l / 4. */
+DEVICE uint32_t transpose_matrix(uint32_t pair)
+{
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+/* c[16, 8] += a[16, 16] * b[16, 8]. Lane l holds, in c, columns 2 * (l % 4) and the next of rows l / 4 and l / 4 + 8.
+ */
+DEVICE void mma(float (&c)[4], uint4 a, uint32_t b_low, uint32_t b_high)
+{
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+DEVICE void barrier_init(uint64_t *barrier, int arrivals)
+{
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(uint64_t *barrier)
+{
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+/* Waits until the barrier has completed phase number `phase`, counted from 0. */
+DEVICE void barrier_wait(uint64_t *barrier, int phase)
+{
+    asm volatile("{ .reg .pred done;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again; }" ::"r"(shared_address(barrier)),
+                 "r"(phase & 1)
+                 : "memory");
+}
+
+/* Arrives at the barrier, whose phase then also waits for copy_bulk() to land this many bytes. */
+DEVICE void barrier_expect(uint64_t *barrier, int bytes)
+{
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
+}
+
+DEVICE void copy_bulk(void *to, const void *from, int bytes, uint64_t *barrier)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(barrier))
+                 : "memory");
+}
+
+/* Shows this thread's stores to shared memory to wgmma and the copy engine. */
+DEVICE void fence_async_proxy()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Barrier 0 is __syncthreads(). */
+DEVICE void sync_named(int barrier, int threads)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+template <int COUNT>
+DEVICE void registers_give_up()
+{
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void registers_claim()
+{
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+/* An operand in shared memory, made of swizzled 8 x 64 pieces: see tile.cuh. */
+DEVICE uint64_t wgmma_operand(const void *start, int bytes_to_next_columns, int bytes_to_next_rows)
+{
+    const uint64_t swizzle_128_bytes = 1ULL << 62;
+    return (shared_address(start) & 0x3ffff) >> 4 | (uint64_t)(bytes_to_next_columns >> 4) << 16 |
+           (uint64_t)(bytes_to_next_rows >> 4) << 32 | swizzle_128_bytes;
+}
+
+DEVICE void wgmma_begin()
+{
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE void wgmma_commit()
+{
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING>
+DEVICE void wgmma_wait()
+{
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving a use of accumulators across wgmma_begin() or wgmma_wait(). */
+template <int N>
+DEVICE void wgmma_pin(float (&c)[N][4])
+{
+#pragma unroll
+    for (int n = 0; n < N; n++)
+        asm volatile("" : "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])::"memory");
+}
+
+#define ACCUMULATORS_4(c, n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define ACCUMULATORS_16(c, n)                                                                                          \
+    ACCUMULATORS_4(c, n), ACCUMULATORS_4(c, n + 1), ACCUMULATORS_4(c, n + 2), ACCUMULATORS_4(c, n + 3)
+#define ACCUMULATORS_32(c, n) ACCUMULATORS_16(c, n), ACCUMULATORS_16(c, n + 4)
+#define OPERANDS_0_TO_31                                                                                               \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "   \
+    "%24, %25, %26, %27, %28, %29, %30, %31"
+#define OPERANDS_32_TO_63                                                                                              \
+    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, "   \
+    "%54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define OPERANDS_64_TO_127                                                                                             \
+    "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, "   \
+    "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, " \
+    "%107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, "     \
+    "%125, %126, %127"
+
+/* c[64, 64] = a[64, 16] * b[64, 16]^T, plus c if `accumulate`. Each of four warps holds 16 rows, as mma() would. */
+DEVICE void wgmma_dot(float (&c)[8][4], uint64_t a, uint64_t b, bool accumulate)
+{
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %34, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS_0_TO_31
+                 "}, %32, %33, keep, 1, 1, 0, 0; }"
+                 : ACCUMULATORS_32(c, 0)
+                 : "l"(a), "l"(b), "r"((int)accumulate));
+}
+
+/* c[64, 256] += a[64, 16] * b[16, 256], with a in registers. */
+DEVICE void wgmma_combine(float (&c)[32][4], uint4 a, uint64_t b)
+{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_63
+                 ", " OPERANDS_64_TO_127 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;"
+                 : ACCUMULATORS_32(c, 0), ACCUMULATORS_32(c, 8), ACCUMULATORS_32(c, 16), ACCUMULATORS_32(c, 24)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+
+#endif

@@ -1,4 +1,4 @@
-# `make` builds build/deltad, and its CUDA back end where nvcc is found. README.md lists the other targets.
+# `make` builds build/deltad, and its CUDA back end where nvcc is found. The other tasks are in scripts/tasks.mk.
 
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -36,7 +36,9 @@ $(BUILD)/deltad: $(BUILD)/server/main.o $(BUILD)/libdeltad.a
 $(UNIT_TESTS): %: %.o $(BUILD)/libsupport.a $(BUILD)/libdeltad.a
 	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LDLIBS) -lcriterion
 
+# These add to KERNEL_TESTS and GPU_TESTS (Criterion programs) and TEST_DRIVERS (programs that pytest runs).
 -include $(wildcard test/*/tests.mk)
+include scripts/tasks.mk
 
 clean:
 	rm -rf $(BUILD)

@@ -3,39 +3,43 @@
 import hashlib
 import json
 import threading
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 REPOSITORY = "owner/model"
 
+Reply = tuple[int, dict[str, object], bytes]  # status, headers, body
+
 
 class Origin:
-    """Answers with `respond(method, path) -> (status, headers, body)`, and records (method, path, authorization)."""
+    """Answers with `respond(method, path)`, and records (method, path, authorization)."""
 
-    def __init__(self, respond):
-        requests = self.requests = []
+    def __init__(self, respond: Callable[[str, str], Reply]) -> None:
+        self.requests: list[tuple[str, str, str | None]] = []
+        requests = self.requests
 
         class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
+            def do_GET(self) -> None:
                 requests.append((self.command, self.path, self.headers["Authorization"]))
                 status, headers, body = respond(self.command, self.path)
                 self.send_response(status)
                 for name, value in {"Content-Length": len(body), **headers}.items():
-                    self.send_header(name, value)
+                    self.send_header(name, str(value))
                 self.end_headers()
                 if self.command == "GET":
                     self.wfile.write(body)
 
-            def do_HEAD(self):
+            def do_HEAD(self) -> None:
                 self.do_GET()
 
-            def log_message(self, *_):
+            def log_message(self, format: str, *args: object) -> None:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.01]).start()
 
-    def close(self):
+    def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
 
@@ -43,18 +47,18 @@ class Origin:
 class MockHub:
     """`overrides` maps the end of "METHOD path" to the reply to give instead."""
 
-    def __init__(self, files):
+    def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
         self.commit = "a" * 40
-        self.overrides = {}
+        self.overrides: dict[str, Reply] = {}
         self.front = Origin(self._respond)
         self.storage = Origin(self._respond)
 
-    def close(self):
+    def close(self) -> None:
         self.front.close()
         self.storage.close()
 
-    def _respond(self, method, path):
+    def _respond(self, method: str, path: str) -> Reply:
         name = path.rsplit("/", 1)[1]
         for ending, reply in self.overrides.items():
             if f"{method} {path}".endswith(ending):
@@ -68,7 +72,7 @@ class MockHub:
             return self._resolve(name)
         return 404, {}, b"not found"
 
-    def _resolve(self, name):
+    def _resolve(self, name: str) -> Reply:
         content = self.files[name]
         etag = f'"{hashlib.sha256(content).hexdigest()}"'
         if not name.endswith(".safetensors"):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-
 from harness import BINARY, PATIENCE_SECONDS
 from mock_hub import REPOSITORY, MockHub
 
@@ -102,7 +101,11 @@ def test_a_complete_model_needs_no_network(hub, resolve):
 
 
 def test_a_single_weights_file_needs_no_index(hub, resolve):
-    hub.files = SMALL_FILES | {"model.safetensors": b"all", "chat_template.jinja": b"", "generation_config.json": b"[3]"}
+    hub.files = SMALL_FILES | {
+        "model.safetensors": b"all",
+        "chat_template.jinja": b"",
+        "generation_config.json": b"[3]",
+    }
     assert files_in(folder_of(resolve())) == hub.files
 
 
@@ -162,7 +165,11 @@ def test_a_terminal_gets_a_progress_bar(resolve):
         (LISTING, (200, {}, json.dumps({"sha": "a" * 40}).encode()), "has no config.json"),
         (LISTING, (302, {"Location": "main"}, b""), "redirects more than"),
         (LISTING, (302, {"Location": "file:///dev/null"}, b""), "not http or https"),
-        ("/config.json", (403, {}, b""), "config.json: the hub refuses it (HTTP 403); check the name, and set HF_TOKEN"),
+        (
+            "/config.json",
+            (403, {}, b""),
+            "config.json: the hub refuses it (HTTP 403); check the name, and set HF_TOKEN",
+        ),
         ("/config.json", (200, {"ETag": '"../../../x"'}, b"{}"), "no usable ETag"),
         ("GET /storage/1.safetensors", (200, {"Content-Length": 1000}, b"cut"), "1.safetensors: the transfer from"),
         ("GET /storage/1.safetensors", (200, {}, b"short"), "sent 5 bytes instead of 1024000"),

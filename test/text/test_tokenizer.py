@@ -9,9 +9,8 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, pre_tokenizers
-
 from harness import BINARY, PATIENCE_SECONDS, ROOT, TEST_MODEL
+from tokenizers import Tokenizer, pre_tokenizers
 
 ENCODE = BINARY.parent / "test" / "text" / "encode"
 MODEL_DATA = Path(os.environ.get("DELTAD_MODEL_DATA", ROOT.parent / "shared" / "model-data"))
@@ -111,7 +110,9 @@ def test_random_strings_equal_the_reference(folder):
 
     def piece():
         start = rng.randrange(len(prose))
-        return rng.choice([prose[start : start + rng.randint(1, 12)], rng.choice(WHITESPACE), chr(rng.randrange(0x370))])
+        return rng.choice(
+            [prose[start : start + rng.randint(1, 12)], rng.choice(WHITESPACE), chr(rng.randrange(0x370))]
+        )
 
     assert_equal_to_reference(folder, ["".join(piece() for _ in range(rng.randint(1, 20))) for _ in range(5000)])
 

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# install-packages.sh GROUP...: installs the Debian or Ubuntu packages of these groups that are missing.
+set -euo pipefail
+
+declare -A groups=(
+    [build]="ca-certificates gcc libc6-dev pkg-config libcjson-dev libcurl4-openssl-dev libmicrohttpd-dev libpcre2-dev
+             libutf8proc-dev"
+    [test]="libcriterion-dev"
+    [python]="python3 python3-venv"
+    [lint]="clang-format-14 clang-tidy-14 libomp-14-dev shellcheck"
+)
+
+# Another flavour of libcurl's headers conflicts with ours, and serves as well.
+is_present() {
+    [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]] ||
+        { [[ $1 == libcurl* ]] && pkg-config --exists libcurl 2>/dev/null; }
+}
+
+if ! command -v apt-get >/dev/null; then
+    for group in "$@"; do
+        echo "No apt-get here; assuming the equivalents of: $(xargs <<<"${groups[$group]}")" >&2
+    done
+    exit 0
+fi
+
+missing=()
+for group in "$@"; do
+    for package in ${groups[$group]}; do
+        is_present "$package" || missing+=("$package")
+    done
+done
+((${#missing[@]})) || exit 0
+
+as_root=()
+if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+        echo "Packages are missing. As root, run: apt-get update && apt-get install ${missing[*]}" >&2
+        exit 1
+    fi
+    as_root=(sudo)
+fi
+
+echo "Installing ${missing[*]}"
+apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+"${apt[@]}" update || echo "Some package lists could not be updated; going on with the rest." >&2
+"${apt[@]}" install --yes --no-install-recommends "${missing[@]}"

@@ -1,0 +1,94 @@
+# The tasks. On Debian and Ubuntu each first installs what it lacks.
+#
+#   make run         serve MODEL with the flags in ARGS
+#   make test        everything that needs no GPU and no large download; ARGS go to pytest
+#   make test-gpu    the tests that need a GPU
+#   make test-real   the tests that download published weights
+#   make lint        format checks and static analysis
+#   make format      rewrite the sources in the project's format
+#   make oracle      the Python environment with PyTorch, which also regenerates the oracle's outputs
+#
+# PYTHON=... names an interpreter that already has the requirements, instead of the environments made here.
+
+TASKS := run test test-gpu test-real lint format oracle
+.PHONY: $(TASKS) test-programs gpu-test-programs gpu-test-setup
+
+# A task installs and then builds, so tasks run in turn and each builds in a parallel make of its own.
+ifneq ($(filter $(TASKS),$(MAKECMDGOALS)),)
+.NOTPARALLEL:
+endif
+PARALLEL = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+
+ifeq ($(origin PYTHON),command line)
+ORACLE_PYTHON := $(PYTHON)
+else
+PYTHON := .venv/bin/python
+ORACLE_PYTHON := .venv-oracle/bin/python
+ENVIRONMENT := .venv/installed
+ORACLE_ENVIRONMENT := .venv-oracle/installed
+endif
+export DELTAD_BINARY ?= $(abspath $(BUILD))/deltad
+
+# Other versions lay out code differently and have other checks.
+CLANG_FORMAT ?= clang-format-14
+CLANG_TIDY ?= clang-tidy-14
+C_FILES = $(shell find server engine kernels test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+TYPED_PYTHON = $(shell find scripts test -name '*.py' ! -name 'test_*.py')
+
+.venv/installed: requirements.txt
+.venv-oracle/installed: requirements-oracle.txt requirements.txt
+.venv/installed .venv-oracle/installed:
+	@scripts/install-packages.sh python
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
+
+oracle: $(ORACLE_ENVIRONMENT)
+
+run:
+	@scripts/install-packages.sh build
+	@$(MAKE) $(PARALLEL) all
+	@scripts/run.sh $(BUILD)/deltad '$(MODEL)' $(ARGS)
+
+test-programs: $(BUILD)/deltad $(UNIT_TESTS) $(KERNEL_TESTS) $(TEST_DRIVERS)
+gpu-test-programs: $(BUILD)/deltad cuda $(GPU_TESTS) $(TEST_DRIVERS)
+
+test: $(ENVIRONMENT)
+	@scripts/install-packages.sh build test
+	@$(MAKE) $(PARALLEL) test-programs
+	scripts/run-criterion.sh $(UNIT_TESTS) $(KERNEL_TESTS)
+	$(PYTHON) -m pytest -m 'not gpu and not real' $(ARGS)
+
+gpu-test-setup:
+	@nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' || { echo 'make test-gpu: no NVIDIA GPU was found' >&2; exit 1; }
+	@scripts/install-packages.sh build test
+	@$(MAKE) $(PARALLEL) gpu-test-programs $(ORACLE_ENVIRONMENT)
+
+# The set-up is a prerequisite so that it comes before those that a tests.mk adds.
+test-gpu: gpu-test-setup
+	scripts/run-criterion.sh --gpu $(GPU_TESTS)
+	$(ORACLE_PYTHON) -m pytest -m gpu --device cuda $(ARGS)
+
+test-real: $(ORACLE_ENVIRONMENT)
+	@scripts/install-packages.sh build
+	@$(MAKE) $(PARALLEL) $(BUILD)/deltad
+	$(ORACLE_PYTHON) -m pytest -m real $(ARGS)
+
+lint: $(ENVIRONMENT)
+	@scripts/install-packages.sh build test lint
+	@$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
+	shellcheck scripts/*.sh .ci/run
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy $(TYPED_PYTHON)
+	@$(MAKE) $(PARALLEL) --keep-going --output-sync $(patsubst %.c,%.tidy,$(filter %.c,$(C_FILES)))
+
+# Never a file, so it always runs.
+%.tidy: %.c
+	@$(CLANG_TIDY) --quiet $< -- $(CPPFLAGS) $(CFLAGS) -fno-caret-diagnostics
+
+format: $(ENVIRONMENT)
+	@scripts/install-packages.sh lint
+	@$(CLANG_FORMAT) -i $(C_FILES)
+	$(PYTHON) -m ruff check --select I --fix
+	$(PYTHON) -m ruff format

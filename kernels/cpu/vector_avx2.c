@@ -11,7 +11,6 @@
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 /* Inlined where its shape and format are constants, so that its arrays become registers. */
 #define SPECIALISED AVX2 static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
 
 enum { REGISTER_ROWS = 4, REGISTER_OUTPUTS = 3, RUN_VECTORS = VECTOR_RUN / VECTOR_LANES };
 
@@ -51,21 +50,24 @@ SPECIALISED void multiply_tile(const struct product *product, enum format format
         ahead += value_bytes * VECTOR_LANES * outputs;
 
         __m256 weights[REGISTER_OUTPUTS];
-        UNROLLED for (int output = 0; output < outputs; output++) weights[output] =
-            load_weights(weight + (output * columns + column) * value_bytes, format);
-        UNROLLED for (int row = 0; row < rows; row++)
-        {
+#pragma GCC unroll 8
+        for (int output = 0; output < outputs; output++)
+            weights[output] = load_weights(weight + (output * columns + column) * value_bytes, format);
+#pragma GCC unroll 8
+        for (int row = 0; row < rows; row++) {
             __m256 inputs = _mm256_loadu_ps(in + row * columns + column);
-            UNROLLED for (int output = 0; output < outputs; output++) sums[row][output] =
-                _mm256_fmadd_ps(inputs, weights[output], sums[row][output]);
+#pragma GCC unroll 8
+            for (int output = 0; output < outputs; output++)
+                sums[row][output] = _mm256_fmadd_ps(inputs, weights[output], sums[row][output]);
         }
     }
 
     float *out = product->out + first_row * product->out_stride + first_output;
-    UNROLLED for (int row = 0; row < rows; row++)
-    {
-        UNROLLED for (int output = 0; output < outputs; output++) out[row * product->out_stride + output] =
-            sum_lanes(sums[row][output]);
+#pragma GCC unroll 8
+    for (int row = 0; row < rows; row++) {
+#pragma GCC unroll 8
+        for (int output = 0; output < outputs; output++)
+            out[row * product->out_stride + output] = sum_lanes(sums[row][output]);
     }
 }
 
@@ -103,14 +105,19 @@ AVX2 static void combine(float *sum, const float *shares, const float *rows, int
 {
     for (int column = 0; column < width; column += VECTOR_RUN) {
         __m256 sums[RUN_VECTORS];
-        UNROLLED for (size_t v = 0; v < RUN_VECTORS; v++) sums[v] = _mm256_loadu_ps(sum + column + v * VECTOR_LANES);
+#pragma GCC unroll 8
+        for (size_t v = 0; v < RUN_VECTORS; v++)
+            sums[v] = _mm256_loadu_ps(sum + column + v * VECTOR_LANES);
         const float *run = rows + column;
         for (int i = 0; i < count; i++, run += width) {
             __m256 share = _mm256_set1_ps(shares[i]);
-            UNROLLED for (size_t v = 0; v < RUN_VECTORS; v++) sums[v] =
-                _mm256_fmadd_ps(share, _mm256_loadu_ps(run + v * VECTOR_LANES), sums[v]);
+#pragma GCC unroll 8
+            for (size_t v = 0; v < RUN_VECTORS; v++)
+                sums[v] = _mm256_fmadd_ps(share, _mm256_loadu_ps(run + v * VECTOR_LANES), sums[v]);
         }
-        UNROLLED for (size_t v = 0; v < RUN_VECTORS; v++) _mm256_storeu_ps(sum + column + v * VECTOR_LANES, sums[v]);
+#pragma GCC unroll 8
+        for (size_t v = 0; v < RUN_VECTORS; v++)
+            _mm256_storeu_ps(sum + column + v * VECTOR_LANES, sums[v]);
     }
 }
 
@@ -119,8 +126,8 @@ AVX2 static void rank_one(float *rows, float decay, const float *shares, const f
     __m256 decays = _mm256_set1_ps(decay);
     for (int i = 0; i < count; i++, rows += width) {
         __m256 share = _mm256_set1_ps(shares[i]);
-        UNROLLED for (int column = 0; column < width; column += VECTOR_LANES)
-        {
+#pragma GCC unroll 8
+        for (int column = 0; column < width; column += VECTOR_LANES) {
             __m256 decayed = _mm256_mul_ps(decays, _mm256_loadu_ps(rows + column));
             _mm256_storeu_ps(rows + column, _mm256_fmadd_ps(share, _mm256_loadu_ps(update + column), decayed));
         }

@@ -2,8 +2,6 @@
 #include "kernels/cpu/format.h"
 #include "kernels/cpu/vector.h"
 
-#define UNROLLED _Pragma("GCC unroll 8")
-
 /* Without the instruction, fmaf() is a slow emulation. */
 static inline float multiply_add(float a, float b, float c)
 {
@@ -19,8 +17,9 @@ static inline __attribute__((always_inline)) float dot(const float *in, const vo
 {
     float lanes[VECTOR_LANES] = {0};
     for (size_t column = 0; column < (size_t)columns; column += VECTOR_LANES) {
-        UNROLLED for (int lane = 0; lane < VECTOR_LANES; lane++) lanes[lane] =
-            multiply_add(in[column + lane], format_load(weight, format, column + lane), lanes[lane]);
+#pragma GCC unroll 8
+        for (int lane = 0; lane < VECTOR_LANES; lane++)
+            lanes[lane] = multiply_add(in[column + lane], format_load(weight, format, column + lane), lanes[lane]);
     }
     return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
 }

@@ -1,0 +1,160 @@
+/* The cases of attention_prefill() and attention_decode(). One thread. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "test/kernels/cases.h"
+#include "test/kernels/script.h"
+#include "test/kernels/timing.h"
+
+enum { DIM = ATTENTION_HEAD_DIM, PUBLISHED_MAX_PAGES = 262144 / PAGE_TOKENS, SEED_QUERY_NORM = 1, SEED_KEY_NORM };
+
+/* Rounding queries and keys to BF16 moves each weight by 0.0024 times the scores' spread, which reaches 4 here. */
+static const struct measure prefill_output = {"prefill", "sequence", "position", 0.012, 0.04};
+static const struct measure decode_output = {"decode", "sequence", "position", 0.012, 0.04};
+
+int attention_in_columns(const struct script *script)
+{
+    return 2 * (script->heads + script->shared_heads) * DIM;
+}
+
+/* The scores' spread is the square of the norms' gain. */
+void attention_make_weights(const struct script *script, struct attention_weights *weights)
+{
+    const float theta = 1e7F;
+    float gain = script->pattern == INPUT_SELF_MATCHING ? 3 : script->pattern == INPUT_PEAKED ? 2 : 1.25F;
+    random_fill(weights->query_norm, DIM, SEED_QUERY_NORM, 0.7F * gain, 1.3F * gain);
+    random_fill(weights->key_norm, DIM, SEED_KEY_NORM, 0.7F * gain, 1.3F * gain);
+    for (int pair = 0; pair < ROTARY_DIM / 2; pair++)
+        weights->rotary_frequencies[pair] = powf(theta, -2 * (float)pair / ROTARY_DIM);
+}
+
+void attention_make_input(const struct script *script, float *row, int sequence, int position)
+{
+    script_random_input(row, attention_in_columns(script), sequence, position);
+    const float *keys = row + (size_t)2 * script->heads * DIM;
+    size_t group = script->heads / script->shared_heads;
+    for (size_t head = 0; script->pattern == INPUT_SELF_MATCHING && head < (size_t)script->heads; head++)
+        memcpy(row + 2 * head * DIM, keys + head / group * DIM, DIM * sizeof *row);
+}
+
+/* One layer's share of a block. */
+static size_t share_bytes(const struct stage *stage, const struct script *script)
+{
+    return format_bytes(stage->ops->activation_format) * script->shared_heads * 2 * PAGE_TOKENS * DIM;
+}
+
+static struct attention_args layer_new(struct stage *stage, const struct script *script, const struct draft *draft)
+{
+    struct attention_weights weights;
+    attention_make_weights(script, &weights);
+    return (struct attention_args){
+        .batch = &draft->batch,
+        .query_heads = script->heads,
+        .kv_heads = script->shared_heads,
+        .epsilon = script_epsilon,
+        .query_norm = stage_copy(stage, weights.query_norm, sizeof weights.query_norm),
+        .key_norm = stage_copy(stage, weights.key_norm, sizeof weights.key_norm),
+        .rotary_frequencies = stage_copy(stage, weights.rotary_frequencies, sizeof weights.rotary_frequencies),
+    };
+}
+
+static void enqueue(struct stage *stage, const void *layer, enum segment_kind kind, const struct table *out,
+                    const struct table *in)
+{
+    struct attention_args args = *(const struct attention_args *)layer;
+    args.out = out->data;
+    args.in = in->data;
+    args.in_stride = in->stride;
+    (kind == SEGMENT_DECODE ? stage->ops->attention_decode : stage->ops->attention_prefill)(stage->device, &args);
+}
+
+/* The layer is the second of two in each block. */
+void check_attention(struct stage *stage, const struct kernel_case *self)
+{
+    const struct script *script = self->shape;
+    struct play play;
+    play_open(&play, stage, script);
+    size_t share = share_bytes(stage, script);
+    struct attention_args args = layer_new(stage, script, play.draft);
+    args.block_bytes = 2 * share;
+    char *arena = stage_new(stage, play.blocks * args.block_bytes);
+    args.pages = arena + share;
+
+    play_run(&play, &(struct mixer){
+                        .in_columns = attention_in_columns(script),
+                        .out_columns = script->heads * DIM,
+                        .measures = {[SEGMENT_DECODE] = &decode_output, [SEGMENT_PREFILL] = &prefill_output},
+                        .make_input = attention_make_input,
+                        .enqueue = enqueue,
+                        .layer = &args,
+                    });
+    for (int order = 0; order < play.blocks; order++) {
+        const char *block = arena + play_block(&play, order) * args.block_bytes;
+        if (order < play.most_blocks_given)
+            stage_expect_poison(stage, block, share, "another layer's share of a block");
+        else
+            stage_expect_poison(stage, block, args.block_bytes, "an unused block");
+    }
+    play_close(&play);
+}
+
+/* Calls take turns among the layers of each block. */
+struct rotation {
+    struct attention_args args;
+    struct table in, out;
+    int layers;
+};
+
+static void enqueue_in_turn(struct stage *stage, const void *context, int call)
+{
+    const struct rotation *rotation = context;
+    struct attention_args args = rotation->args;
+    args.pages = (char *)args.pages + args.block_bytes / rotation->layers * (call % rotation->layers);
+    enqueue(stage, &args, args.batch->decodes ? SEGMENT_DECODE : SEGMENT_PREFILL, &rotation->out, &rotation->in);
+}
+
+static struct draft *begin_load(struct stage *stage, const struct mixer_load *load, int pages)
+{
+    struct draft *draft = draft_new(stage, load->streams, PUBLISHED_MAX_PAGES, 1);
+    struct cursor cursors[STAGE_MAX_SEGMENTS];
+    for (int slot = 0; slot < load->streams; slot++) {
+        cursors[slot] = (struct cursor){load->context, load->context, 0};
+        for (int page = 0; page < pages; page++)
+            draft_add_page(draft, (struct page_update){slot, page, page * load->streams + slot});
+        if (load->prefill_rows)
+            draft_add_prefill(draft, slot, load->context, load->prefill_rows, true);
+        else
+            draft_add_decode(draft, slot);
+    }
+    draft_set_cursors(stage, draft, cursors);
+    draft_begin(stage, draft);
+    return draft;
+}
+
+void time_attention(struct stage *stage, const struct kernel_case *self)
+{
+    static const struct script heads = {.heads = 16, .shared_heads = 4};
+    const struct mixer_load *load = self->shape;
+    enum format format = stage->ops->activation_format;
+    int stream_rows = load->prefill_rows ? load->prefill_rows : 1, rows = stream_rows * load->streams;
+    int tokens = load->context + stream_rows, pages = round_up(tokens, PAGE_TOKENS) / PAGE_TOKENS;
+    size_t share = share_bytes(stage, &heads);
+
+    struct draft *draft = begin_load(stage, load, pages);
+    struct rotation rotation = {
+        .args = layer_new(stage, &heads, draft),
+        .in = table_noise(stage, format, rows, attention_in_columns(&heads), 2),
+        .out = table_noise(stage, format, rows, heads.heads * DIM, 1),
+        .layers = timing_copies(share * pages * load->streams),
+    };
+    rotation.args.block_bytes = share * rotation.layers;
+    rotation.args.pages =
+        table_noise(stage, format, pages * load->streams, (int)(rotation.args.block_bytes / format_bytes(format)), 2)
+            .data;
+
+    double bytes = (double)share / PAGE_TOKENS * tokens * load->streams;
+    double pairs = rows * (load->context + (stream_rows + 1) / 2.0);
+    timing_run(stage, &(struct timed_op){self->name, rows, bytes, 2 * 2.0 * pairs * heads.heads * DIM, enqueue_in_turn,
+                                         &rotation, false});
+    free(draft);
+}

@@ -1,0 +1,195 @@
+/* The cases of deltanet_prefill() and deltanet_decode(). One thread. */
+#include <stdlib.h>
+
+#include "engine/base/memory.h"
+#include "test/kernels/cases.h"
+#include "test/kernels/script.h"
+#include "test/kernels/timing.h"
+
+enum {
+    DIM = DELTANET_HEAD_DIM,
+    STATE_FLOATS = DIM * DIM,
+    LOG_FLOATS = LOG_RING * LOG_ENTRY_FLOATS,
+    SEED_CONV = 1,
+    SEED_BIAS,
+    SEED_NORM,
+};
+
+/* A chunked prefill rounds about ten intermediate values to BF16, at 0.0017 each. */
+static const struct measure prefill_output = {"prefill", "sequence", "position", 0.012, 0.04};
+static const struct measure decode_output = {"decode", "sequence", "position", 0.012, 0.04};
+static const struct measure final_state = {"state", "sequence", "head", 0.012, 0.04};
+
+static int conv_channels(const struct script *script)
+{
+    return (2 * script->shared_heads + script->heads) * DIM;
+}
+
+int deltanet_in_columns(const struct script *script)
+{
+    return conv_channels(script) + script->heads * (DIM + 2);
+}
+
+/* The heads' memories run from hundreds of tokens to less than one. */
+void deltanet_make_weights(const struct script *script, struct deltanet_weights *weights)
+{
+    float slowest = script->pattern == INPUT_RANDOM ? 0.002F : 1, fastest = 4;
+    random_fill(&weights->conv[0][0], sizeof weights->conv / sizeof(float), SEED_CONV, -0.5F, 0.5F);
+    random_fill(weights->dt_bias, SCRIPT_MAX_HEADS, SEED_BIAS, -1, 1);
+    random_fill(weights->norm, DIM, SEED_NORM, 0.5F, 1.5F);
+    for (int head = 0; head < script->heads; head++)
+        weights->decay_rate[head] = -slowest * powf(fastest / slowest, (float)head / (float)script->heads);
+}
+
+void deltanet_make_input(const struct script *script, float *row, int sequence, int position)
+{
+    bool repeated = script->pattern != INPUT_RANDOM;
+    script_random_input(row, deltanet_in_columns(script), sequence, repeated ? 0 : position);
+    float *betas = row + conv_channels(script) + (size_t)script->heads * DIM, *decays = betas + script->heads;
+    for (int head = 0; repeated && head < script->heads; head++) {
+        betas[head] = 8;
+        decays[head] = script->pattern == INPUT_REPEAT_KEEPING ? -16 : 96; /* exp(96) overflows a careless softplus */
+    }
+}
+
+static struct deltanet_args layer_new(struct stage *stage, const struct script *script, int slots)
+{
+    struct deltanet_weights *weights = memory_new(1, sizeof *weights);
+    deltanet_make_weights(script, weights);
+    size_t heads = (size_t)slots * script->heads;
+    struct deltanet_args args = {
+        .key_heads = script->shared_heads,
+        .value_heads = script->heads,
+        .output_gate = script->gate,
+        .epsilon = script_epsilon,
+        .conv = stage_copy(stage, weights->conv, conv_channels(script) * sizeof weights->conv[0]),
+        .decay_rate = stage_copy(stage, weights->decay_rate, script->heads * sizeof(float)),
+        .dt_bias = stage_copy(stage, weights->dt_bias, script->heads * sizeof(float)),
+        .norm = stage_copy(stage, weights->norm, sizeof weights->norm),
+        .states = stage_new(stage, heads * STATE_FLOATS * sizeof(float)),
+        .logs = stage_new(stage, heads * LOG_FLOATS * sizeof(float)),
+        .conv_rows =
+            stage_new(stage, format_bytes(stage->ops->activation_format) * slots * CONV_RING * conv_channels(script)),
+    };
+    free(weights);
+    return args;
+}
+
+static void enqueue(struct stage *stage, const void *layer, enum segment_kind kind, const struct table *out,
+                    const struct table *in)
+{
+    struct deltanet_args args = *(const struct deltanet_args *)layer;
+    args.out = out->data;
+    args.in = in->data;
+    args.in_stride = in->stride;
+    (kind == SEGMENT_DECODE ? stage->ops->deltanet_decode : stage->ops->deltanet_prefill)(stage->device, &args);
+}
+
+static void check_slots(const struct play *play, const struct deltanet_args *args)
+{
+    struct stage *stage = play->stage;
+    size_t heads = args->value_heads;
+    size_t conv_bytes = format_bytes(stage->ops->activation_format) * CONV_RING * conv_channels(play->script);
+    for (int i = 0; i < play->sequence_count; i++) {
+        float *state = args->states + play->sequences[i].slot * heads * STATE_FLOATS;
+        struct table states = {state, FORMAT_F32, args->value_heads, STATE_FLOATS, STATE_FLOATS};
+        table_record_all(stage, &states, &final_state, play->sequences[i].id);
+    }
+    for (int slot = 0; slot < play->draft->slots; slot += 2) {
+        stage_expect_poison(stage, args->states + slot * heads * STATE_FLOATS, heads * STATE_FLOATS * sizeof(float),
+                            "an unused slot's state");
+        stage_expect_poison(stage, args->logs + slot * heads * LOG_FLOATS, heads * LOG_FLOATS * sizeof(float),
+                            "an unused slot's log");
+        stage_expect_poison(stage, (char *)args->conv_rows + slot * conv_bytes, conv_bytes,
+                            "an unused slot's conv rows");
+    }
+}
+
+void check_deltanet(struct stage *stage, const struct kernel_case *self)
+{
+    const struct script *script = self->shape;
+    struct play play;
+    play_open(&play, stage, script);
+    struct deltanet_args args = layer_new(stage, script, play.draft->slots);
+    args.batch = &play.draft->batch;
+    play_run(&play, &(struct mixer){
+                        .in_columns = deltanet_in_columns(script),
+                        .out_columns = script->heads * DIM,
+                        .measures = {[SEGMENT_DECODE] = &decode_output, [SEGMENT_PREFILL] = &prefill_output},
+                        .make_input = deltanet_make_input,
+                        .enqueue = enqueue,
+                        .layer = &args,
+                    });
+    check_slots(&play, &args);
+    play_close(&play);
+}
+
+/* Calls take turns among copies of the slots, and among steps that give a stream each count of pending updates. */
+struct rotation {
+    struct deltanet_args args;
+    struct draft *drafts[LOG_FOLD];
+    struct table in, out;
+    int streams, copies;
+    size_t slot_conv_bytes;
+};
+
+static void enqueue_in_turn(struct stage *stage, const void *context, int call)
+{
+    const struct rotation *rotation = context;
+    struct deltanet_args args = rotation->args;
+    size_t first_slot = (size_t)(call % rotation->copies) * rotation->streams;
+    args.batch = &rotation->drafts[call % LOG_FOLD]->batch;
+    args.states += first_slot * args.value_heads * STATE_FLOATS;
+    args.logs += first_slot * args.value_heads * LOG_FLOATS;
+    args.conv_rows = (char *)args.conv_rows + first_slot * rotation->slot_conv_bytes;
+    enqueue(stage, &args, args.batch->decodes ? SEGMENT_DECODE : SEGMENT_PREFILL, &rotation->out, &rotation->in);
+}
+
+static struct draft *begin_load(struct stage *stage, const struct mixer_load *load, int phase)
+{
+    struct draft *draft = draft_new(stage, load->streams, 1, 1);
+    struct cursor cursors[STAGE_MAX_SEGMENTS];
+    for (int slot = 0; slot < load->streams; slot++) {
+        cursors[slot] = (struct cursor){load->context, load->context - 1 - (slot + phase) % LOG_FOLD, 0};
+        if (load->prefill_rows)
+            draft_add_prefill(draft, slot, load->context, load->prefill_rows, true);
+        else
+            draft_add_decode(draft, slot);
+    }
+    draft_set_cursors(stage, draft, cursors);
+    draft_begin(stage, draft);
+    return draft;
+}
+
+void time_deltanet(struct stage *stage, const struct kernel_case *self)
+{
+    static const struct script heads = {.heads = 32, .shared_heads = 16};
+    const float small = 0.05F;
+    const struct mixer_load *load = self->shape;
+    enum format format = stage->ops->activation_format;
+    int rows = load->prefill_rows ? load->prefill_rows : load->streams;
+    size_t state_bytes = sizeof(float) * load->streams * heads.heads * STATE_FLOATS;
+
+    struct rotation rotation = {
+        .in = table_noise(stage, format, rows, deltanet_in_columns(&heads), 2),
+        .out = table_noise(stage, format, rows, heads.heads * DIM, 1),
+        .streams = load->streams,
+        .copies = timing_copies(state_bytes),
+        .slot_conv_bytes = format_bytes(format) * CONV_RING * conv_channels(&heads),
+    };
+    size_t slots = (size_t)rotation.copies * load->streams;
+    const struct deltanet_args *args = &rotation.args;
+    rotation.args = layer_new(stage, &heads, (int)slots);
+    stage->ops->fill_random(stage->device, args->states, FORMAT_F32, slots * heads.heads * STATE_FLOATS, 1, 0, small);
+    stage->ops->fill_random(stage->device, args->logs, FORMAT_F32, slots * heads.heads * LOG_FLOATS, 2, 0, small);
+    stage->ops->fill_random(stage->device, args->conv_rows, format, slots * CONV_RING * conv_channels(&heads), 3, 0, 1);
+    for (int phase = 0; phase < LOG_FOLD; phase++)
+        rotation.drafts[phase] = begin_load(stage, load, phase);
+
+    double row_bytes = (double)format_bytes(format) * (rotation.in.columns + rotation.out.columns);
+    double bytes = rows * row_bytes + (double)state_bytes * (load->prefill_rows ? 1 : 1 + 1.0 / LOG_FOLD);
+    double flops = 3 * 2.0 * rows * heads.heads * STATE_FLOATS; /* two reads of the state and its update */
+    timing_run(stage, &(struct timed_op){self->name, rows, bytes, flops, enqueue_in_turn, &rotation, false});
+    for (int phase = 0; phase < LOG_FOLD; phase++)
+        free(rotation.drafts[phase]);
+}

@@ -1,0 +1,140 @@
+/* The table of cases. The timed ones have the 4B's shapes. */
+#include "test/kernels/cases.h"
+#include "test/kernels/script.h"
+
+/* clang-format off */
+#define LINEAR(outputs, columns, prologue, epilogue) \
+    &(const struct linear_shape){outputs, columns, PROLOGUE_##prologue, EPILOGUE_##epilogue, false}
+#define DELTANET(key_heads, value_heads, gate, pattern, ...) \
+    check_deltanet, &(const struct script){value_heads, key_heads, GATE_##gate, INPUT_##pattern, {__VA_ARGS__}}
+#define ATTENTION(query_heads, kv_heads, pattern, ...) \
+    check_attention, &(const struct script){query_heads, kv_heads, GATE_SIGMOID, INPUT_##pattern, {__VA_ARGS__}}
+#define LOGITS(pattern, vocab_size, rows, steps) &(const struct logits_shape){LOGITS_##pattern, vocab_size, rows, steps}
+#define LOAD(streams, context, prefill_rows) &(const struct mixer_load){streams, context, prefill_rows}
+
+/* Moves that both layers play. */
+#define ONE_TILE {.prefills = {20}}, {.decodes = 1}
+#define TOUR {.prefills = {70, 2}}, {.decodes = 1, .padding = 1, .prefills = {65, 3}}, \
+    {.decodes = 3, .padding = 1, .repeats = 9}
+#define RAGGED {.prefills = {128, 1000, 37}}, {.decodes = 3}
+#define SHORT_CHUNKS {.prefills = {1, 2, 3, 5}}, {.prefills = {1, 1, 2, 3}, .repeats = 2}, {.prefills = {3, 2, 1, 17}}, \
+    {.decodes = 4, .repeats = 1}
+#define TILE_EDGES {.prefills = {63, 64, 65, 1}}, {.prefills = {65, 63, 64, 127}}, {.prefills = {64, 65, 63, 129}}, \
+    {.decodes = 4, .repeats = 1}
+#define MIXED {.prefills = {30, 100}}, {.decodes = 1, .prefills = {29, 150}}, \
+    {.decodes = 2, .padding = 2, .prefills = {7, 64, 1}, .repeats = 2}, {.decodes = 5, .padding = 3, .repeats = 1}
+#define DECODES {.prefills = {1, 50, 61}}, {.decodes = 1, .repeats = 2}, {.decodes = 2, .repeats = 1}, \
+    {.decodes = 3, .padding = 1, .repeats = 39}
+#define DIRTY_SLOTS {.prefills = {150, 70}}, {.decodes = 2, .repeats = 10}, {.restart = true, .prefills = {1, 90}}, \
+    {.decodes = 2, .repeats = 10}
+#define CROWD {.crowd = 130}, {.decodes = 9, .repeats = 2}, {.decodes = 33, .repeats = 2}, \
+    {.decodes = 130, .padding = 6, .repeats = 5}
+#define LONG {.prefills = {8192}}, {.decodes = 1, .repeats = 17}
+
+const struct kernel_case kernel_cases[] = {
+    {"copies", CASE_SMALL, check_copies, NULL},
+    {"fill-random", CASE_SMALL, check_fill_random, NULL},
+    {"begin", CASE_SMALL, check_begin, NULL},
+    {"embed", CASE_SMALL, check_embed, NULL},
+    {"select", CASE_SMALL, check_select, NULL},
+
+    {"linear/plain", CASE_SMALL, check_linear, LINEAR(128, 128, NONE, NONE)},
+    {"linear/norm", CASE_SMALL, check_linear, LINEAR(134, 136, FULL, NONE)},
+    {"linear/no-residual", CASE_SMALL, check_linear, LINEAR(64, 1024, NO_RESIDUAL, NONE)},
+    {"linear/no-input", CASE_SMALL, check_linear, LINEAR(203, 128, NO_INPUT, LOGITS)},
+    {"linear/no-sum", CASE_SMALL, check_linear, LINEAR(128, 128, NO_SUM, LOGITS)},
+    {"linear/swiglu", CASE_SMALL, check_linear, LINEAR(264, 128, FULL, SWIGLU)},
+    {"linear/deep", CASE_SMALL, check_linear, LINEAR(40, 9216, NONE, NONE)},
+    {"linear/mixed-formats", CASE_SMALL, check_linear,
+     &(const struct linear_shape){200, 136, PROLOGUE_FULL, EPILOGUE_SWIGLU, .mixed_formats = true}},
+    {"linear/1030x1024", CASE_LARGE, check_linear, LINEAR(1030, 1024, NONE, NONE)},
+    {"linear/1030x2560-norm", CASE_LARGE, check_linear, LINEAR(1030, 2560, FULL, NONE)},
+    {"linear/1030x136-swiglu", CASE_LARGE, check_linear, LINEAR(1030, 136, NONE, SWIGLU)},
+    {"linear/1030x1024-logits", CASE_LARGE, check_linear, LINEAR(1030, 1024, NONE, LOGITS)},
+    {"linear/12352x2560-norm", CASE_LARGE, check_linear, LINEAR(12352, 2560, FULL, NONE)},
+    {"linear/9216x2560-swiglu", CASE_LARGE, check_linear, LINEAR(9216, 2560, FULL, SWIGLU)},
+    {"linear/2560x9216", CASE_LARGE, check_linear, LINEAR(2560, 9216, NONE, NONE)},
+    {"linear/1030x17408", CASE_LARGE, check_linear, LINEAR(1030, 17408, NONE, NONE)},
+    {"linear/520x5120-swiglu", CASE_LARGE, check_linear, LINEAR(520, 5120, NO_RESIDUAL, SWIGLU)},
+    {"linear/264x8192-norm", CASE_LARGE, check_linear, LINEAR(264, 8192, FULL, NONE)},
+    {"linear/248320x128-logits", CASE_LARGE, check_linear, LINEAR(PUBLISHED_VOCAB_SIZE, 128, NO_INPUT, LOGITS)},
+
+    {"deltanet/one-tile", CASE_SMALL, DELTANET(1, 1, SILU, RANDOM, ONE_TILE)},
+    {"deltanet/tour-ratio2", CASE_SMALL, DELTANET(1, 2, SILU, RANDOM, TOUR)},
+    {"deltanet/tour-ratio3", CASE_SMALL, DELTANET(1, 3, SIGMOID, RANDOM, TOUR)},
+    {"deltanet/ragged-ratio1", CASE_LARGE, DELTANET(16, 16, SILU, RANDOM, RAGGED)},
+    {"deltanet/ragged-ratio2-silu", CASE_LARGE, DELTANET(16, 32, SILU, RANDOM, RAGGED)},
+    {"deltanet/ragged-ratio3-sigmoid", CASE_LARGE, DELTANET(16, 48, SIGMOID, RANDOM, RAGGED)},
+    {"deltanet/short-chunks", CASE_LARGE, DELTANET(4, 8, SILU, RANDOM, SHORT_CHUNKS)},
+    {"deltanet/tile-edges", CASE_LARGE, DELTANET(4, 8, SILU, RANDOM, TILE_EDGES)},
+    {"deltanet/mixed", CASE_LARGE, DELTANET(2, 6, SILU, RANDOM, MIXED)},
+    {"deltanet/decodes", CASE_LARGE, DELTANET(16, 32, SILU, RANDOM, DECODES)},
+    {"deltanet/dirty-slots", CASE_LARGE, DELTANET(4, 8, SIGMOID, RANDOM, DIRTY_SLOTS)},
+    {"deltanet/crowd", CASE_LARGE, DELTANET(4, 8, SILU, RANDOM, CROWD)},
+    {"deltanet/long", CASE_LARGE, DELTANET(4, 8, SILU, RANDOM, LONG)},
+    {"deltanet/repeats-decay-near-1", CASE_LARGE, DELTANET(4, 8, SILU, REPEAT_KEEPING, LONG)},
+    {"deltanet/repeats-decay-near-0", CASE_LARGE, DELTANET(4, 8, SILU, REPEAT_FORGETTING, LONG)},
+
+    {"attention/one-tile", CASE_SMALL, ATTENTION(1, 1, RANDOM, ONE_TILE)},
+    {"attention/tour-group3", CASE_SMALL, ATTENTION(6, 2, RANDOM, TOUR)},
+    {"attention/tour-group16", CASE_SMALL, ATTENTION(16, 1, RANDOM, TOUR)},
+    {"attention/several-pages", CASE_SMALL, ATTENTION(2, 1, RANDOM, {.prefills = {575}}, {.decodes = 1, .repeats = 1})},
+    {"attention/ragged-group1", CASE_LARGE, ATTENTION(4, 4, RANDOM, RAGGED)},
+    {"attention/ragged-group3", CASE_LARGE, ATTENTION(6, 2, RANDOM, RAGGED)},
+    {"attention/ragged-group4", CASE_LARGE, ATTENTION(16, 4, RANDOM, RAGGED)},
+    {"attention/ragged-group6", CASE_LARGE, ATTENTION(24, 4, RANDOM, RAGGED)},
+    {"attention/ragged-group16", CASE_LARGE, ATTENTION(32, 2, RANDOM, RAGGED)},
+    {"attention/short-chunks", CASE_LARGE, ATTENTION(8, 2, RANDOM, SHORT_CHUNKS)},
+    {"attention/tile-edges", CASE_LARGE, ATTENTION(8, 2, RANDOM, TILE_EDGES)},
+    {"attention/mixed", CASE_LARGE, ATTENTION(12, 2, RANDOM, MIXED)},
+    {"attention/decodes", CASE_LARGE, ATTENTION(16, 4, RANDOM, DECODES)},
+    {"attention/dirty-pages", CASE_LARGE, ATTENTION(8, 1, RANDOM, DIRTY_SLOTS)},
+    {"attention/crowd", CASE_LARGE, ATTENTION(8, 2, RANDOM, CROWD)},
+    {"attention/peaked", CASE_LARGE, ATTENTION(8, 2, PEAKED, RAGGED)},
+    {"attention/overflowing-scores", CASE_LARGE, ATTENTION(8, 2, SELF_MATCHING, RAGGED)},
+    {"attention/long-beside-short", CASE_LARGE,
+     ATTENTION(4, 1, RANDOM, {.prefills = {3, 8000, 100}}, {.decodes = 1, .prefills = {1211, 1}},
+               {.decodes = 3, .padding = 1, .repeats = 7})},
+
+    {"sample/1000", CASE_SMALL, check_sample, LOGITS(BELL, 1000, 23, 1)},
+    {"sample/20003-tied", CASE_SMALL, check_sample, LOGITS(TIED, 20003, 8, 2)},
+    {"sample/1000-not-finite", CASE_SMALL, check_sample, LOGITS(BROKEN, 1000, 12, 1)},
+    {"sample/1000-equal", CASE_SMALL, check_sample, LOGITS(EQUAL, 1000, 8, 1)},
+    {"sample/1000-many", CASE_LARGE, check_sample, LOGITS(BELL, 1000, 130, 20)},
+    {"sample/1000-many-tied", CASE_LARGE, check_sample, LOGITS(TIED, 1000, 130, 20)},
+    {"sample/248320", CASE_LARGE, check_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 23, 4)},
+    {"sample/248320-alone", CASE_LARGE, check_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 1, 23)},
+    {"sample/248320-tied", CASE_LARGE, check_sample, LOGITS(TIED, PUBLISHED_VOCAB_SIZE, 23, 2)},
+    {"sample/248320-equal", CASE_LARGE, check_sample, LOGITS(EQUAL, PUBLISHED_VOCAB_SIZE, 23, 2)},
+    {"sample/248320-not-finite", CASE_LARGE, check_sample, LOGITS(BROKEN, PUBLISHED_VOCAB_SIZE, 12, 2)},
+
+    {"score/1003", CASE_SMALL, check_score, LOGITS(BELL, 1003, 8, 1)},
+    {"score/20003-tied", CASE_SMALL, check_score, LOGITS(TIED, 20003, 5, 1)},
+    {"score/1000-not-finite", CASE_SMALL, check_score, LOGITS(BROKEN, 1000, 12, 1)},
+    {"score/1000-many", CASE_LARGE, check_score, LOGITS(BELL, 1000, 130, 2)},
+    {"score/248320", CASE_LARGE, check_score, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 10, 2)},
+    {"score/248320-equal", CASE_LARGE, check_score, LOGITS(EQUAL, PUBLISHED_VOCAB_SIZE, 1, 5)},
+
+    {"read", CASE_TIMED, time_read, NULL},
+    {"linear/deltanet-in", CASE_TIMED, time_linear, LINEAR(12352, 2560, FULL, NONE)},
+    {"linear/mixer-out", CASE_TIMED, time_linear, LINEAR(2560, 4096, NONE, NONE)},
+    {"linear/gate-up", CASE_TIMED, time_linear, LINEAR(9216, 2560, FULL, SWIGLU)},
+    {"linear/down", CASE_TIMED, time_linear, LINEAR(2560, 9216, NONE, NONE)},
+    {"linear/head", CASE_TIMED, time_linear, LINEAR(PUBLISHED_VOCAB_SIZE, 2560, NO_SUM, LOGITS)},
+    {"deltanet/prefill", CASE_TIMED, time_deltanet, LOAD(1, 0, 8192)},
+    {"deltanet/decode-1", CASE_TIMED, time_deltanet, LOAD(1, 1024, 0)},
+    {"deltanet/decode-8", CASE_TIMED, time_deltanet, LOAD(8, 1024, 0)},
+    {"deltanet/decode-32", CASE_TIMED, time_deltanet, LOAD(32, 1024, 0)},
+    {"deltanet/decode-128", CASE_TIMED, time_deltanet, LOAD(128, 1024, 0)},
+    {"attention/prefill-at-0", CASE_TIMED, time_attention, LOAD(1, 0, 8192)},
+    {"attention/prefill-at-24576", CASE_TIMED, time_attention, LOAD(1, 24576, 8192)},
+    {"attention/decode-1x1k", CASE_TIMED, time_attention, LOAD(1, 1024, 0)},
+    {"attention/decode-1x32k", CASE_TIMED, time_attention, LOAD(1, 32768, 0)},
+    {"attention/decode-32x1k", CASE_TIMED, time_attention, LOAD(32, 1024, 0)},
+    {"attention/decode-128x1k", CASE_TIMED, time_attention, LOAD(128, 1024, 0)},
+    {"sample/1", CASE_TIMED, time_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 1, 1)},
+    {"sample/128", CASE_TIMED, time_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 128, 1)},
+};
+/* clang-format on */
+
+const int kernel_case_count = LENGTH(kernel_cases);

@@ -1,0 +1,79 @@
+/* The cases that check and time a back end. To add one, add a line to the table in cases.c. One thread. */
+#pragma once
+
+#include "test/kernels/stage.h"
+
+enum case_use {
+    CASE_SMALL, /* a check; together these reach every path of every kernel, and suit a sanitizer */
+    CASE_LARGE, /* a check */
+    CASE_TIMED,
+};
+
+struct kernel_case {
+    const char *name;
+    enum case_use use;
+    void (*run)(struct stage *stage, const struct kernel_case *self);
+    const void *shape;
+};
+
+extern const struct kernel_case kernel_cases[];
+extern const int kernel_case_count;
+
+/* These take no shape. */
+void check_copies(struct stage *stage, const struct kernel_case *self);
+void check_fill_random(struct stage *stage, const struct kernel_case *self);
+void check_begin(struct stage *stage, const struct kernel_case *self);
+void check_embed(struct stage *stage, const struct kernel_case *self);
+void check_select(struct stage *stage, const struct kernel_case *self);
+void time_read(struct stage *stage, const struct kernel_case *self);
+
+enum prologue {
+    PROLOGUE_NONE,
+    PROLOGUE_FULL,
+    PROLOGUE_NO_RESIDUAL,
+    PROLOGUE_NO_INPUT,
+    PROLOGUE_NO_SUM,
+};
+
+/* Each is run at several counts of rows. */
+struct linear_shape {
+    int outputs, columns; /* a SwiGLU's matrix has twice the outputs */
+    enum prologue prologue;
+    enum epilogue epilogue;
+    bool mixed_formats;
+};
+
+void check_linear(struct stage *stage, const struct kernel_case *self);
+void time_linear(struct stage *stage, const struct kernel_case *self);
+/* A matrix of a BF16 file or, if mixed, of one with all three formats, as the stage's back end holds it. */
+struct matrix matrix_random(struct stage *stage, int rows, int columns, bool mixed_formats);
+
+/* A struct script is the shape of these two. */
+void check_deltanet(struct stage *stage, const struct kernel_case *self);
+void check_attention(struct stage *stage, const struct kernel_case *self);
+
+/* Each stream has `context` tokens behind it. With `prefill_rows` there is one, which prefills them. */
+struct mixer_load {
+    int streams, context, prefill_rows;
+};
+
+void time_deltanet(struct stage *stage, const struct kernel_case *self);
+void time_attention(struct stage *stage, const struct kernel_case *self);
+
+enum logits_pattern {
+    LOGITS_BELL,
+    LOGITS_TIED, /* a few distinct values, both zeros among them */
+    LOGITS_EQUAL,
+    LOGITS_BROKEN, /* most rows have a NaN or an infinity */
+};
+
+struct logits_shape {
+    enum logits_pattern pattern;
+    int vocab_size, rows;
+    int steps; /* each gives the rows other settings */
+};
+
+void check_sample(struct stage *stage, const struct kernel_case *self);
+void check_score(struct stage *stage, const struct kernel_case *self);
+void time_sample(struct stage *stage, const struct kernel_case *self);
+void logits_fill(float *logits, const struct logits_shape *shape, uint64_t seed);

@@ -1,0 +1,32 @@
+/* A batch being put together on the host, and its place on the device. One thread. */
+#pragma once
+
+#include "test/kernels/stage.h"
+
+enum { DRAFT_MAX_UPDATES = 4096 };
+
+struct draft {
+    struct batch batch; /* its pointers stay the same from step to step, as a graph needs */
+    int slots;
+    struct segment segments[STAGE_MAX_SEGMENTS];
+    struct tile tiles[STAGE_MAX_TILES];
+    struct page_update page_updates[DRAFT_MAX_UPDATES];
+    struct history_update history_updates[DRAFT_MAX_UPDATES];
+    struct begin_args begin;
+};
+
+/* Its cursors, page table and history start as poison. Release it with free(). */
+struct draft *draft_new(struct stage *stage, int slots, int max_pages, int vocab_size);
+/* Empties the step; the slots' bookkeeping stays. */
+void draft_reset(struct draft *draft);
+
+/* In the order of struct segment. Both start greedy. */
+struct segment *draft_add_decode(struct draft *draft, int slot);
+struct segment *draft_add_prefill(struct draft *draft, int slot, int position, int rows, bool draws);
+void draft_add_page(struct draft *draft, struct page_update update);
+void draft_add_history(struct draft *draft, struct history_update update);
+
+/* `cursors` has one for each slot. */
+void draft_set_cursors(struct stage *stage, const struct draft *draft, const struct cursor *cursors);
+/* Uploads the step and calls begin(). */
+void draft_begin(struct stage *stage, struct draft *draft);

@@ -1,0 +1,160 @@
+/* Each op widens its BF16 buffers, runs the CPU's op, and narrows them again. One thread. */
+#include "test/kernels/narrow.h"
+
+#include <stdlib.h>
+
+#include "engine/base/memory.h"
+#include "kernels/cpu/format.h"
+
+static void widen(float *to, const void *from, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        to[i] = format_load(from, FORMAT_BF16, i);
+}
+
+/* A NaN keeps its bits, so that untouched poison stays poison. */
+static void narrow(void *to, const float *from, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        ((uint16_t *)to)[i] = isnan(from[i]) ? float_to_bits(from[i]) >> BF16_DROPPED_BITS : bf16_from_float(from[i]);
+}
+
+static float *widened(const void *values, size_t count)
+{
+    if (!values)
+        return NULL;
+    float *copy = memory_new(count, sizeof *copy);
+    widen(copy, values, count);
+    return copy;
+}
+
+static void put_back(void *values, float *copy, size_t count)
+{
+    narrow(values, copy, count);
+    free(copy);
+}
+
+static void embed(struct device *device, void *out, const struct matrix *table, const struct batch *batch)
+{
+    size_t count = (size_t)batch->rows * table->columns;
+    float *wide = widened(out, count);
+    cpu_ops.embed(device, wide, table, batch);
+    put_back(out, wide, count);
+}
+
+static void linear(struct device *device, const struct linear_args *args)
+{
+    size_t count = (size_t)args->rows * args->out_stride;
+    struct linear_args wide = *args;
+    wide.in = widened(args->in, (size_t)args->rows * args->weight->columns);
+    if (args->epilogue != EPILOGUE_LOGITS)
+        wide.out = widened(args->out, count);
+    cpu_ops.linear(device, &wide);
+    if (args->epilogue != EPILOGUE_LOGITS)
+        put_back(args->out, wide.out, count);
+    free((void *)wide.in);
+}
+
+static void select_rows(struct device *device, const struct select_args *args)
+{
+    int rows = 0;
+    for (int i = 0; i < args->count; i++)
+        rows = args->rows[i] >= rows ? args->rows[i] + 1 : rows;
+    struct select_args wide = *args;
+    wide.pending = widened(args->pending, (size_t)rows * args->columns);
+    cpu_ops.select(device, &wide);
+    free((void *)wide.pending);
+}
+
+static void deltanet(struct device *device, const struct deltanet_args *args,
+                     void (*op)(struct device *, const struct deltanet_args *))
+{
+    const struct batch *batch = args->batch;
+    int slots = 0;
+    for (int i = 0; i < batch->segment_count; i++)
+        slots = batch->segments[i].slot >= slots ? batch->segments[i].slot + 1 : slots;
+    size_t outputs = (size_t)batch->rows * args->value_heads * DELTANET_HEAD_DIM;
+    size_t conv_values = (size_t)slots * CONV_RING * (2 * args->key_heads + args->value_heads) * DELTANET_HEAD_DIM;
+
+    struct deltanet_args wide = *args;
+    wide.in = widened(args->in, (size_t)batch->rows * args->in_stride);
+    wide.out = widened(args->out, outputs);
+    wide.conv_rows = widened(args->conv_rows, conv_values);
+    op(device, &wide);
+    put_back(args->conv_rows, wide.conv_rows, conv_values);
+    put_back(args->out, wide.out, outputs);
+    free((void *)wide.in);
+}
+
+/* The blocks of the batch's sequences, to be freed. */
+static int32_t *list_blocks(const struct batch *batch, int *count)
+{
+    int32_t *blocks = memory_new((size_t)batch->segment_count * batch->max_pages, sizeof *blocks);
+    *count = 0;
+    for (const struct segment *segment = batch->segments; segment < batch->segments + batch->segment_count; segment++)
+        for (int page = 0; segment->slot != NO_SLOT && page * PAGE_TOKENS < segment->position + segment->rows; page++)
+            blocks[(*count)++] = batch->page_table[segment->slot * batch->max_pages + page];
+    return blocks;
+}
+
+static void attention(struct device *device, const struct attention_args *args,
+                      void (*op)(struct device *, const struct attention_args *))
+{
+    int count, arena_blocks = 0;
+    int32_t *blocks = list_blocks(args->batch, &count);
+    for (int i = 0; i < count; i++)
+        arena_blocks = blocks[i] >= arena_blocks ? blocks[i] + 1 : arena_blocks;
+    size_t share = (size_t)args->kv_heads * 2 * PAGE_TOKENS * ATTENTION_HEAD_DIM;
+    size_t outputs = (size_t)args->batch->rows * args->query_heads * ATTENTION_HEAD_DIM;
+    float *arena = memory_new(arena_blocks * share, sizeof *arena);
+
+    struct attention_args wide = *args;
+    wide.in = widened(args->in, (size_t)args->batch->rows * args->in_stride);
+    wide.out = widened(args->out, outputs);
+    wide.pages = arena;
+    wide.block_bytes = share * sizeof *arena;
+    for (int i = 0; i < count; i++)
+        widen(arena + blocks[i] * share, (char *)args->pages + blocks[i] * args->block_bytes, share);
+    op(device, &wide);
+    for (int i = 0; i < count; i++)
+        narrow((char *)args->pages + blocks[i] * args->block_bytes, arena + blocks[i] * share, share);
+    put_back(args->out, wide.out, outputs);
+    free((void *)wide.in);
+    free(arena);
+    free(blocks);
+}
+
+static void deltanet_prefill(struct device *device, const struct deltanet_args *args)
+{
+    deltanet(device, args, cpu_ops.deltanet_prefill);
+}
+
+static void deltanet_decode(struct device *device, const struct deltanet_args *args)
+{
+    deltanet(device, args, cpu_ops.deltanet_decode);
+}
+
+static void attention_prefill(struct device *device, const struct attention_args *args)
+{
+    attention(device, args, cpu_ops.attention_prefill);
+}
+
+static void attention_decode(struct device *device, const struct attention_args *args)
+{
+    attention(device, args, cpu_ops.attention_decode);
+}
+
+struct ops narrow_ops(void)
+{
+    struct ops ops = cpu_ops;
+    ops.name = "narrow";
+    ops.activation_format = ops.matrix_format[FORMAT_F32] = ops.matrix_format[FORMAT_F16] = FORMAT_BF16;
+    ops.embed = embed;
+    ops.linear = linear;
+    ops.select = select_rows;
+    ops.deltanet_prefill = deltanet_prefill;
+    ops.deltanet_decode = deltanet_decode;
+    ops.attention_prefill = attention_prefill;
+    ops.attention_decode = attention_decode;
+    return ops;
+}

@@ -1,0 +1,198 @@
+/* Plays scripts. It moves the cursors itself, as sample() would. One thread. */
+#include "test/kernels/script.h"
+
+#include <stdlib.h>
+
+#include "engine/base/memory.h"
+
+enum {
+    STRIDE_MULTIPLE = 8,
+    BLOCK_SCATTER = 37, /* odd, and so a permutation of a power of two */
+    LONGEST_IN_CROWD = 90,
+    RESTARTED_IDS = 1000,
+    PADDING_ID = -1,
+    PARALLEL_ROWS = 256,
+};
+
+/* The buffers of a move, and the graph that its repeats replay. */
+struct scene {
+    struct table in, out;
+    struct graph *graph;
+};
+
+static int prefill_rows(const struct move *move, int index)
+{
+    if (move->crowd)
+        return index < move->crowd ? 1 + index * 29 % LONGEST_IN_CROWD : 0;
+    return index < MOVE_MAX_PREFILLS ? move->prefills[index] : 0;
+}
+
+static int sequence_rows(const struct move *move, int sequence)
+{
+    return sequence < move->decodes ? 1 : prefill_rows(move, sequence - move->decodes);
+}
+
+static int move_rows(const struct move *move)
+{
+    int rows = move->padding;
+    for (int sequence = 0; sequence < SCRIPT_MAX_SEQUENCES; sequence++)
+        rows += sequence_rows(move, sequence);
+    return rows;
+}
+
+static int pages_for(int tokens)
+{
+    return round_up(tokens, PAGE_TOKENS) / PAGE_TOKENS;
+}
+
+void play_open(struct play *play, struct stage *stage, const struct script *script)
+{
+    *play = (struct play){.script = script, .stage = stage, .blocks = 1};
+    int all_pages = 0, max_pages = 0;
+    for (int sequence = 0; sequence < SCRIPT_MAX_SEQUENCES; sequence++) {
+        int tokens = 0;
+        for (const struct move *move = script->moves; move < script->moves + SCRIPT_MAX_MOVES; move++)
+            tokens += sequence_rows(move, sequence) * (1 + move->repeats);
+        if (tokens)
+            play->sequence_count = sequence + 1;
+        all_pages += pages_for(tokens);
+        max_pages = pages_for(tokens) > max_pages ? pages_for(tokens) : max_pages;
+    }
+    while (play->blocks <= all_pages)
+        play->blocks *= 2;
+    for (int i = 0; i < play->sequence_count; i++)
+        play->sequences[i] = (struct sequence){.id = i, .slot = 2 * (play->sequence_count - i) - 1};
+    play->draft = draft_new(stage, 2 * play->sequence_count + 1, max_pages + 1, 1);
+}
+
+void play_close(struct play *play)
+{
+    free(play->draft);
+}
+
+int play_block(const struct play *play, int order)
+{
+    return (order + 1) * BLOCK_SCATTER % play->blocks;
+}
+
+void script_random_input(float *row, int columns, int sequence, int position)
+{
+    random_fill(row, columns, noise_bits(sequence, position), -2, 2);
+}
+
+static void restart(struct play *play)
+{
+    for (int i = 0; i < play->sequence_count; i++) {
+        play->sequences[i].id += RESTARTED_IDS;
+        play->sequences[i].cursor = (struct cursor){0};
+    }
+    play->blocks_given = 0;
+}
+
+/* Gives the sequence its pages, and moves its cursor past the segment. Returns the segment's rows. */
+static struct span advance(struct play *play, struct sequence *sequence, struct segment segment)
+{
+    struct cursor *cursor = &sequence->cursor;
+    for (int page = pages_for(cursor->length); page < pages_for(cursor->length + segment.rows); page++)
+        draft_add_page(play->draft, (struct page_update){sequence->slot, page, play_block(play, play->blocks_given++)});
+    if (play->blocks_given > play->most_blocks_given)
+        play->most_blocks_given = play->blocks_given;
+
+    segment.position = cursor->length;
+    segment.folded = cursor->folded;
+    *cursor = (struct cursor){segment.position + segment.rows, segment_folded_after(&segment), 0};
+    return (struct span){segment.first_row, segment.rows, {sequence->id, segment.position}};
+}
+
+/* Fills a span for each segment. */
+static void begin_step(struct play *play, const struct move *move, struct span *spans)
+{
+    struct draft *draft = play->draft;
+    struct cursor cursors[2 * SCRIPT_MAX_SEQUENCES + 1] = {0};
+    for (int i = 0; i < play->sequence_count; i++)
+        cursors[play->sequences[i].slot] = play->sequences[i].cursor;
+    draft_set_cursors(play->stage, draft, cursors);
+
+    draft_reset(draft);
+    for (int i = 0; i < move->decodes; i++)
+        *spans++ = advance(play, &play->sequences[i], *draft_add_decode(draft, play->sequences[i].slot));
+    for (int i = 0; i < move->padding; i++)
+        *spans++ = (struct span){draft_add_decode(draft, NO_SLOT)->first_row, 1, {PADDING_ID, i}};
+    for (int i = move->decodes; i < play->sequence_count; i++) {
+        struct sequence *sequence = &play->sequences[i];
+        int rows = sequence_rows(move, i);
+        if (rows)
+            *spans++ = advance(play, sequence,
+                               *draft_add_prefill(draft, sequence->slot, sequence->cursor.length, rows, false));
+    }
+    draft_begin(play->stage, draft);
+}
+
+static void write_inputs(struct play *play, const struct mixer *mixer, const struct table *in, const struct span *spans)
+{
+    float *values = memory_new((size_t)in->rows * in->columns, sizeof *values);
+    for (const struct span *span = spans; span < spans + play->draft->batch.segment_count; span++) {
+#pragma omp parallel for if (span->rows > PARALLEL_ROWS)
+        for (int row = 0; row < span->rows; row++)
+            mixer->make_input(play->script, values + (size_t)(span->first_row + row) * in->columns, span->place.group,
+                              span->place.index + row);
+    }
+    table_write(play->stage, in, values);
+    free(values);
+}
+
+/* Each kind gets a freshly poisoned output, so that it shows if it writes the other's rows. */
+static void run_step(struct play *play, const struct mixer *mixer, const struct move *move, const struct scene *scene)
+{
+    struct stage *stage = play->stage;
+    const struct batch *batch = &play->draft->batch;
+    struct span spans[STAGE_MAX_SEGMENTS];
+    begin_step(play, move, spans);
+    write_inputs(play, mixer, &scene->in, spans);
+
+    if (batch->decodes) {
+        table_poison(stage, &scene->out);
+        if (scene->graph)
+            stage->ops->graph_launch(stage->device, scene->graph);
+        else
+            mixer->enqueue(stage, mixer->layer, SEGMENT_DECODE, &scene->out, &scene->in);
+        table_record(stage, &scene->out, mixer->measures[SEGMENT_DECODE], spans, batch->decodes);
+    }
+    if (batch->tile_count) {
+        table_poison(stage, &scene->out);
+        mixer->enqueue(stage, mixer->layer, SEGMENT_PREFILL, &scene->out, &scene->in);
+        table_record(stage, &scene->out, mixer->measures[SEGMENT_PREFILL], spans + batch->decodes,
+                     batch->segment_count - batch->decodes);
+    }
+}
+
+static void run_move(struct play *play, const struct mixer *mixer, const struct move *move)
+{
+    struct stage *stage = play->stage;
+    const struct ops *ops = stage->ops;
+    int rows = move_rows(move), in_stride = round_up(mixer->in_columns, STRIDE_MULTIPLE) + STRIDE_MULTIPLE;
+    struct scene scene = {
+        .in = table_new(stage, ops->activation_format, rows, mixer->in_columns, in_stride),
+        .out = table_new(stage, ops->activation_format, rows, mixer->out_columns, mixer->out_columns),
+    };
+    if (move->restart)
+        restart(play);
+    run_step(play, mixer, move, &scene);
+
+    if (move->repeats && !play->draft->batch.tile_count && ops->graph_begin) {
+        ops->graph_begin(stage->device);
+        mixer->enqueue(stage, mixer->layer, SEGMENT_DECODE, &scene.out, &scene.in);
+        scene.graph = ops->graph_end(stage->device);
+    }
+    for (int i = 0; i < move->repeats; i++)
+        run_step(play, mixer, move, &scene);
+    if (scene.graph)
+        ops->graph_release(stage->device, scene.graph);
+}
+
+void play_run(struct play *play, const struct mixer *mixer)
+{
+    const struct move *moves = play->script->moves;
+    for (int i = 0; i < SCRIPT_MAX_MOVES && move_rows(&moves[i]) && stage_wait(play->stage); i++)
+        run_move(play, mixer, &moves[i]);
+}

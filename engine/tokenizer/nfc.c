@@ -83,6 +83,8 @@ static void decompose(struct code_points *pending, int32_t code_point)
 
 static void compose(struct buffer *out, struct code_points *pending)
 {
+    if (!pending->count)
+        return;
     order_marks(pending);
     utf8proc_ssize_t count = utf8proc_normalize_utf32(pending->items, (utf8proc_ssize_t)pending->count, nfc_options);
     for (utf8proc_ssize_t i = 0; i < count; i++)

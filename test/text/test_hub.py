@@ -12,6 +12,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+
 from harness import BINARY, PATIENCE_SECONDS
 from mock_hub import REPOSITORY, MockHub
 

@@ -9,8 +9,9 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from harness import BINARY, PATIENCE_SECONDS, ROOT, TEST_MODEL
 from tokenizers import Tokenizer, pre_tokenizers
+
+from harness import BINARY, PATIENCE_SECONDS, ROOT, TEST_MODEL
 
 ENCODE = BINARY.parent / "test" / "text" / "encode"
 MODEL_DATA = Path(os.environ.get("DELTAD_MODEL_DATA", ROOT.parent / "shared" / "model-data"))

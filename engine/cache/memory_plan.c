@@ -82,7 +82,8 @@ static struct memory_plan draft(const struct plan_request *request, int slots, i
     plan.buffer_bytes = buffers_place(&(struct buffers){0}, NULL, config, &plan.capacity);
     plan.state_bytes = config_count_layers(config, LAYER_DELTANET) *
                        slot_memory_place(&(struct slot_memory){0}, NULL, config, &plan.capacity);
-    plan.block_bytes = config_count_layers(config, LAYER_ATTENTION) * layer_page_bytes(config, request->activation_format);
+    plan.block_bytes =
+        config_count_layers(config, LAYER_ATTENTION) * layer_page_bytes(config, request->activation_format);
     return plan;
 }
 
@@ -111,7 +112,8 @@ static size_t cache_bytes(const struct plan_request *request, const struct memor
 {
     const struct engine_options *options = request->options;
     double utilization = options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION;
-    size_t allowed = less((size_t)(utilization * (double)request->total_bytes), plan->weight_bytes + working_bytes(plan));
+    size_t allowed =
+        less((size_t)(utilization * (double)request->total_bytes), plan->weight_bytes + working_bytes(plan));
     if (options->cache_bytes)
         allowed = options->cache_bytes;
     else if (request->on_host)
@@ -193,10 +195,11 @@ static bool refuse(const struct plan_request *request, const struct memory_plan 
                          "--kv-cache-memory-bytes %zu or more",
                          cache_bytes(request, plan), least_cache_bytes(plan));
     if (needed <= usable_bytes(request))
-        return error_set(err, ERROR_INVALID,
-                         "the model needs at least %.2f of the device's %.2f GiB; use --gpu-memory-utilization %.2f or more",
-                         gibibytes(needed), gibibytes(request->total_bytes),
-                         ceil(100 * (double)needed / (double)request->total_bytes) / 100);
+        return error_set(
+            err, ERROR_INVALID,
+            "the model needs at least %.2f of the device's %.2f GiB; use --gpu-memory-utilization %.2f or more",
+            gibibytes(needed), gibibytes(request->total_bytes),
+            ceil(100 * (double)needed / (double)request->total_bytes) / 100);
 
     struct memory_plan least = draft(request, 1, MIN(rows, LEAST_DEFAULT_ROWS), plan->context_len);
     if (rows > LEAST_DEFAULT_ROWS && holds_a_sequence(request, &least))
@@ -238,8 +241,9 @@ void memory_plan_log(const struct memory_plan *plan)
     log_info("memory: %.2f GiB of weights, %.2f of activations for %d tokens a step, %.2f of workspace",
              gibibytes(plan->weight_bytes), gibibytes(plan->buffer_bytes), plan->capacity.limits.rows,
              gibibytes(plan->workspace_bytes));
-    log_info("cache: %.2f GiB of states for %d sequences, %.2f of KV pages for %zu tokens", gibibytes(plan->state_bytes),
-             plan->slots, gibibytes(plan->blocks * plan->block_bytes), (size_t)plan->blocks * PAGE_TOKENS);
+    log_info("cache: %.2f GiB of states for %d sequences, %.2f of KV pages for %zu tokens",
+             gibibytes(plan->state_bytes), plan->slots, gibibytes(plan->blocks * plan->block_bytes),
+             (size_t)plan->blocks * PAGE_TOKENS);
     if (plan->context_len < plan->wanted_context_len)
         log_warning("the context is lowered from %d to %d tokens, which is all that the cache holds; a larger cache or "
                     "a lower --max-num-seqs raises it",

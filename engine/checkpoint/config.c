@@ -52,7 +52,7 @@ static bool check_family(const cJSON *root, const cJSON *text, struct error *err
         return error_set(err, ERROR_INVALID, "model_type is missing");
     if (starts_with(type, "qwen4_exp") || starts_with(type, "qwen3_8_flash_next"))
         return error_set(err, ERROR_UNSUPPORTED, "model_type '%s' (Qwen3.8-Flash-Next) is not supported yet", type);
-    if (starts_with(type, "qwen3_5_moe") || json_get(text, "num_experts"))
+    if (starts_with(type, "qwen3_5_moe"))
         return error_set(err, ERROR_UNSUPPORTED,
                          "model_type '%s' is a mixture of experts, which is not supported yet; use a dense model",
                          type);

@@ -122,12 +122,14 @@ static cJSON *read_header(struct file *file, struct error *err)
         return NULL;
     length = le64toh(length);
     if (length > MAX_HEADER_BYTES) {
-        error_format(err, ERROR_INVALID, "this is not a safetensors file (a Git LFS pointer, perhaps); download it again");
+        error_format(err, ERROR_INVALID,
+                     "this is not a safetensors file (a Git LFS pointer, perhaps); download it again");
         return NULL;
     }
     file->data_offset = sizeof length + length;
     char *text = memory_new(length + 1, 1);
-    cJSON *header = read_exactly(file->descriptor, sizeof length, length, text, err) ? json_parse(text, length, err) : NULL;
+    cJSON *header =
+        read_exactly(file->descriptor, sizeof length, length, text, err) ? json_parse(text, length, err) : NULL;
     free(text);
     if (!header)
         error_prefix(err, "header");

@@ -15,7 +15,8 @@ int graphs_next_size(int decodes, int slots)
     return MIN(decodes + MAX(spacing, 1), slots);
 }
 
-bool graphs_record(struct graphs *graphs, const struct model *model, const struct step_counts *counts, struct error *err)
+bool graphs_record(struct graphs *graphs, const struct model *model, const struct step_counts *counts,
+                   struct error *err)
 {
     struct pass pass = pass_new(model, counts);
     struct bucket bucket = {.decodes = counts->decodes};

@@ -17,7 +17,8 @@ struct graphs {
 /* The bucket size that follows `decodes`; the last is `slots`. */
 int graphs_next_size(int decodes, int slots);
 /* Records the next larger bucket. The same ops must have run once before. */
-bool graphs_record(struct graphs *graphs, const struct model *model, const struct step_counts *counts, struct error *err);
+bool graphs_record(struct graphs *graphs, const struct model *model, const struct step_counts *counts,
+                   struct error *err);
 /* NULL if there is none that large. */
 const struct bucket *graphs_find(const struct graphs *graphs, int decodes);
 void graphs_release(struct graphs *graphs, const struct backend *backend);

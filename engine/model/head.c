@@ -38,7 +38,8 @@ static void compute_selected_logits(const struct pass *pass, const int32_t *rows
     compute_logits(pass, args.out, NULL, count);
 }
 
-static void score_logits(const struct pass *pass, struct token_score *scores, const struct score_query *queries, int rows)
+static void score_logits(const struct pass *pass, struct token_score *scores, const struct score_query *queries,
+                         int rows)
 {
     struct score_args args = {
         .scores = scores,

@@ -104,7 +104,8 @@ void inbox_fill(const struct inbox *inbox, const struct step *step, const struct
     memcpy(inbox->segments, step_segments(step), step->segment_count * sizeof *inbox->segments);
     memcpy(inbox->tokens, step_tokens(step), step->rows * sizeof *inbox->tokens);
     memcpy(inbox->page_updates, step_page_updates(step), step->page_update_count * sizeof *inbox->page_updates);
-    memcpy(inbox->history_updates, step_history_updates(step), step->history_update_count * sizeof *inbox->history_updates);
+    memcpy(inbox->history_updates, step_history_updates(step),
+           step->history_update_count * sizeof *inbox->history_updates);
     for (int row = step->segment_count; row < counts->segments; row++)
         inbox->segments[row] = padding_segment(row);
     cut_tiles(inbox, counts);

@@ -10,6 +10,7 @@
 #include "engine/base/log.h"
 #include "engine/base/memory.h"
 #include "engine/model/region.h"
+#include "kernels/cpu/format.h"
 
 enum {
     CHUNK_BYTES = 2 << 20, /* at most; above the longest row that a config allows */
@@ -41,38 +42,6 @@ static size_t row_bytes(const struct piece *piece)
     return (size_t)piece->columns.count * format_bytes(piece->format);
 }
 
-static float float_from_bits(uint32_t bits)
-{
-    float value = 0;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static float float_from_f16(uint16_t bits)
-{
-    uint32_t shifted = (uint32_t)(bits & 0x7fff) << 13;
-    bool finite = (bits & 0x7c00) != 0x7c00;
-    /* The product moves the exponent's bias, of subnormals too. */
-    float magnitude = finite ? float_from_bits(shifted) * 0x1p112F : float_from_bits(shifted | 0x7f800000);
-    return bits & 0x8000 ? -magnitude : magnitude;
-}
-
-/* To the nearest, and ties to even. */
-static uint16_t bf16_from_float(float value)
-{
-    uint32_t bits = 0;
-    memcpy(&bits, &value, sizeof bits);
-    return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-static float load_value(const void *values, enum format format, size_t index)
-{
-    if (format == FORMAT_F32)
-        return ((const float *)values)[index];
-    uint16_t bits = ((const uint16_t *)values)[index];
-    return format == FORMAT_F16 ? float_from_f16(bits) : float_from_bits((uint32_t)bits << 16);
-}
-
 static float transformed(float value, enum transform transform)
 {
     if (transform == TRANSFORM_PLUS_ONE)
@@ -85,15 +54,11 @@ static bool needs_conversion(const struct piece *piece)
     return piece->format != piece->tensor->format || piece->transform != TRANSFORM_NONE;
 }
 
-/* A converted row is F32 or BF16: no back end turns another format into F16. */
 static void convert_row(const struct piece *piece, const void *from, void *to)
 {
     for (int column = 0; column < piece->columns.count; column++) {
-        float value = transformed(load_value(from, piece->tensor->format, (size_t)column), piece->transform);
-        if (piece->format == FORMAT_F32)
-            ((float *)to)[column] = value;
-        else
-            ((uint16_t *)to)[column] = bf16_from_float(value);
+        float value = format_load(from, piece->tensor->format, column);
+        format_store(to, piece->format, column, transformed(value, piece->transform));
     }
 }
 
@@ -145,7 +110,8 @@ static int cut_round(struct transfer *transfer, void *staging, struct chunk chun
     while (transfer->piece < transfer->end && count < ROUND_CHUNKS && region.used + CHUNK_BYTES <= ROUND_BYTES) {
         const struct piece *piece = transfer->piece;
         int rows = MIN((int)(CHUNK_BYTES / row_bytes(piece)), piece->rows.count - transfer->row);
-        chunks[count++] = (struct chunk){piece, {transfer->row, rows}, region_take(&region, (size_t)rows, row_bytes(piece))};
+        chunks[count++] =
+            (struct chunk){piece, {transfer->row, rows}, region_take(&region, (size_t)rows, row_bytes(piece))};
         transfer->row += rows;
         if (transfer->row == piece->rows.count) {
             transfer->piece++;

@@ -15,7 +15,6 @@ struct flight {
     void *inbox, *outbox; /* staging */
     struct pass pass;
     const struct bucket *bucket; /* NULL if it runs eagerly */
-    double enqueued_at;          /* all of it */
 };
 
 struct runner {
@@ -79,7 +78,6 @@ static void finish(struct executor *executor, const struct step *step)
     if (bytes)
         pass->ops->download(pass->device, flight->outbox, runner->model.buffers.outbox, bytes);
     pass->ops->signal(pass->device, index);
-    flight->enqueued_at = clock_now();
 }
 
 static bool collect(struct executor *executor, double deadline, struct step_result *result, struct error *err)
@@ -89,8 +87,6 @@ static bool collect(struct executor *executor, double deadline, struct step_resu
     const struct flight *flight = &runner->flights[index];
     if (!backend_wait(&runner->backend, index, deadline, err))
         return false;
-    if (executor->synchronous && flight->enqueued_at > deadline)
-        return error_set(err, ERROR_DEVICE, "a step ran %.3g s past its deadline", flight->enqueued_at - deadline);
 
     struct outbox outbox = outbox_at(flight->outbox, &flight->pass.counts);
     *result = (struct step_result){outbox.tokens, outbox.scores, outbox.prompt_scores};
@@ -107,7 +103,7 @@ static bool rehearse(struct runner *runner, const struct step *step, int padding
 }
 
 /* A prompt of token 0 in slot 0, which asks for everything that takes a kernel of its own. */
-static void plan_rehearsal(struct step *step, int rows)
+static void plan_rehearsal(struct step *step, int rows, int logit_rows)
 {
     step_clear(step);
     step->segment_count = step->draws = 1;
@@ -120,14 +116,15 @@ static void plan_rehearsal(struct step *step, int rows)
     for (int page = 0; page < howmany(rows, PAGE_TOKENS); page++)
         step_page_updates(step)[step->page_update_count++] = (struct page_update){.index = page, .block = page};
     step_history_updates(step)[step->history_update_count++] = (struct history_update){.value = HISTORY_IN_PROMPT};
-    step_prompt_queries(step)[step->prompt_query_count++] = (struct prompt_query){.query.top_count = 1};
+    for (int row = 0; row < MIN(rows, logit_rows); row++)
+        step_prompt_queries(step)[step->prompt_query_count++] = (struct prompt_query){row, {.top_count = 1}};
 }
 
 /* Libraries choose a kernel by the number of rows, and load it on first use. */
 static bool warm_up_prefills(struct runner *runner, struct step *step, struct error *err)
 {
     for (int rows = MIN(step->limits.rows, runner->executor.context_len); rows > 0; rows /= 2) {
-        plan_rehearsal(step, rows);
+        plan_rehearsal(step, rows, runner->model.plan.capacity.logit_rows);
         if (!rehearse(runner, step, 0, NULL, err))
             return false;
     }

@@ -13,9 +13,10 @@ bool shard_config(struct config *share, const struct config *whole, int size, st
     bool kv_divides = whole->kv_heads % size == 0 || size % whole->kv_heads == 0;
     if (whole->query_heads % size || whole->key_heads % size || !kv_divides ||
         whole->ffn % (size * CONFIG_WIDTH_MULTIPLE))
-        return error_set(err, ERROR_INVALID,
-                         "%d query heads, %d KV heads, %d DeltaNet key heads and an FFN of %d do not divide among %d ranks",
-                         whole->query_heads, whole->kv_heads, whole->key_heads, whole->ffn, size);
+        return error_set(
+            err, ERROR_INVALID,
+            "%d query heads, %d KV heads, %d DeltaNet key heads and an FFN of %d do not divide among %d ranks",
+            whole->query_heads, whole->kv_heads, whole->key_heads, whole->ffn, size);
     *share = *whole;
     share->query_heads /= size;
     share->kv_heads = heads_of_rank(whole->kv_heads, size);

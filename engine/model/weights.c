@@ -1,5 +1,5 @@
-/* Maps a checkpoint's tensors to the layers: which are fused, which slice this rank takes, and where each goes. One walk
- * over the model does it, first to measure and then to load. The thread that opens the runner. */
+/* Maps a checkpoint's tensors to the layers: which are fused, which slice this rank takes, and where each goes. One
+ * walk over the model does it, first to measure and then to load. The thread that opens the runner. */
 #include "engine/model/weights.h"
 
 #include <stdio.h>
@@ -162,7 +162,8 @@ static void append_qkv(struct walk *walk, struct projection *projection, const c
 
 static const float *place_conv(struct walk *walk, const char *name)
 {
-    struct piece piece = find_piece(walk, name, (struct tensor_shape){3, {config_conv_channels(walk->config), 1, CONV_WIDTH}});
+    struct piece piece =
+        find_piece(walk, name, (struct tensor_shape){3, {config_conv_channels(walk->config), 1, CONV_WIDTH}});
     piece.format = FORMAT_F32;
     const float *conv = region_take(&walk->region, 0, sizeof *conv);
     for (int part = 0; part < QKV_PARTS; part++) {
@@ -288,7 +289,8 @@ static struct walk walk_model(struct weights *weights, const struct weight_sourc
     weights->rotary_frequencies = region_take(&walk.region, ROTARY_DIM / 2, sizeof(float));
 
     snprintf(walk.scope, sizeof walk.scope, "%s", prefix);
-    append_piece(&walk, &weights->embedding, find_matrix(&walk, "embed_tokens.weight", config->vocab_size, config->hidden));
+    append_piece(&walk, &weights->embedding,
+                 find_matrix(&walk, "embed_tokens.weight", config->vocab_size, config->hidden));
     weights->final_norm = place_vector(&walk, "norm.weight", config->hidden, FINAL_NORM);
     place_layers(&walk, weights->layers, prefix);
     place_head(&walk, weights);
@@ -310,7 +312,8 @@ static void note_rounding(const struct walk *walk)
     for (size_t i = 0; i < walk->piece_count; i++) {
         const struct piece *piece = &walk->pieces[i];
         if (piece->format != piece->tensor->format && piece->format != FORMAT_F32) {
-            log_info("this back end holds matrices as BF16, so the checkpoint's %s ones are rounded", piece->tensor->dtype);
+            log_info("this back end holds matrices as BF16, so the checkpoint's %s ones are rounded",
+                     piece->tensor->dtype);
             return;
         }
     }

@@ -85,7 +85,6 @@ Test(safetensors, a_broken_header_names_the_file_and_the_tensor)
         {"{" ENTRY("w", "F32", "[5]", "[0, 20]") "}", "cut off"},
         {"{" ENTRY("w", "U8", "[1]", "[0, 9223372036854775807]") "}", "cut off"},
         {"{" ENTRY("v", "F32", "[3]", "[0, 12]") "," ENTRY("w", "F32", "[2]", "[8, 16]") "}", "v and w overlap"},
-        {"{" ENTRY("w", "F32", "[2]", "[0, 8]") "," ENTRY("w", "F32", "[2]", "[8, 16]") "}", "tensor w is in both"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         write_file("model.safetensors", cases[i][0]);

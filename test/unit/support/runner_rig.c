@@ -13,13 +13,6 @@
 
 enum { RUN_PAGES = howmany(RUN_MAX_PROMPT + RUN_OUTPUTS, PAGE_TOKENS), PATIENCE_SECONDS = 120 };
 
-/* A step, and where its results go. */
-struct errand {
-    struct step *step;
-    int32_t *tokens[RUN_SLOTS];
-    struct token_score *scores[RUN_SLOTS], *prompt_scores[RUN_STEP_ROWS];
-};
-
 struct engine_options run_options(const char *folder)
 {
     return (struct engine_options){
@@ -57,15 +50,13 @@ static struct sampling sampling_of(const struct run *run)
     };
 }
 
-static void add_prompt_rows(struct errand *errand, const struct executor *executor, struct run *run, int rows)
+static void add_prompt_rows(struct step *step, const struct executor *executor, struct run *run, int rows)
 {
-    struct step *step = errand->step;
     for (int row = 0; row < rows; row++) {
         int position = run->computed + row;
         step_tokens(step)[step->rows + row] = prompt_token(executor, run, position);
         if (run->unscored || position + 1 == run->prompt_len)
             continue;
-        errand->prompt_scores[step->prompt_query_count] = &run->prompt_scores[position];
         step_prompt_queries(step)[step->prompt_query_count++] =
             (struct prompt_query){step->rows + row, {prompt_token(executor, run, position + 1), MAX_TOP_LOGPROBS}};
     }
@@ -79,12 +70,11 @@ static void add_pages(struct step *step, const struct executor *executor, int sl
             (struct page_update){slot, page, executor->blocks - 1 - (page * executor->slots + slot)};
 }
 
-static void add_segment(struct errand *errand, const struct executor *executor, struct run *run, int slot, int rows)
+static void add_segment(struct step *step, const struct executor *executor, struct run *run, int slot, int rows)
 {
-    struct step *step = errand->step;
     enum segment_kind kind = run->computed < run->prompt_len ? SEGMENT_PREFILL : SEGMENT_DECODE;
     if (kind == SEGMENT_PREFILL)
-        add_prompt_rows(errand, executor, run, rows);
+        add_prompt_rows(step, executor, run, rows);
     add_pages(step, executor, slot, run->computed, rows);
     step_segments(step)[step->segment_count++] = (struct segment){
         .kind = kind,
@@ -98,65 +88,73 @@ static void add_segment(struct errand *errand, const struct executor *executor, 
     step->rows += rows;
     run->computed += rows;
     if (run->computed >= run->prompt_len) {
-        errand->tokens[step->draws] = &run->outputs[run->drawn];
-        errand->scores[step->draws++] = run->unscored ? NULL : &run->output_scores[run->drawn];
+        step->draws++;
         run->drawn++;
     }
 }
 
 /* False once all runs are planned. */
-static bool plan(struct errand *errand, const struct executor *executor, struct run *runs, int count, int chunk)
+static bool plan(struct step *step, const struct executor *executor, struct run *runs, int count, int chunk)
 {
-    step_clear(errand->step);
+    step_clear(step);
     for (int i = 0; i < count; i++)
         if (runs[i].drawn && runs[i].drawn < RUN_OUTPUTS)
-            add_segment(errand, executor, &runs[i], i, 1);
+            add_segment(step, executor, &runs[i], i, 1);
     for (int i = 0; i < count; i++)
         if (!runs[i].drawn && runs[i].prompt_len - runs[i].computed <= chunk)
-            add_segment(errand, executor, &runs[i], i, runs[i].prompt_len - runs[i].computed);
+            add_segment(step, executor, &runs[i], i, runs[i].prompt_len - runs[i].computed);
     for (int i = 0; i < count; i++)
         if (!runs[i].drawn)
-            add_segment(errand, executor, &runs[i], i, chunk);
-    return errand->step->segment_count > 0;
+            add_segment(step, executor, &runs[i], i, chunk);
+    return step->segment_count > 0;
 }
 
-static void collect(struct executor *executor, const struct errand *errand)
+static struct token_score *prompt_score_of(const struct step *step, struct run *runs, int row)
+{
+    const struct segment *segment = step_segments(step);
+    while (row >= segment->first_row + segment->rows)
+        segment++;
+    return &runs[segment->slot].prompt_scores[segment->position + row - segment->first_row];
+}
+
+static void collect(struct executor *executor, const struct step *step, struct run *runs)
 {
     struct step_result result;
     struct error err = {0};
     if (!executor->collect(executor, clock_now() + PATIENCE_SECONDS, &result, &err))
         cr_assert_fail("%s", err.message);
-    for (int i = 0; i < errand->step->draws; i++) {
-        *errand->tokens[i] = result.tokens[i];
-        if (errand->scores[i])
-            *errand->scores[i] = result.scores[i];
+    for (int i = 0; i < step->draws; i++) {
+        struct run *run = &runs[step_segments(step)[i].slot];
+        if (!run->unscored)
+            run->output_scores[run->received] = result.scores[i];
+        run->outputs[run->received++] = result.tokens[i];
     }
-    for (int i = 0; i < errand->step->prompt_query_count; i++)
-        *errand->prompt_scores[i] = result.prompt_scores[i];
+    for (int i = 0; i < step->prompt_query_count; i++)
+        *prompt_score_of(step, runs, step_prompt_queries(step)[i].row) = result.prompt_scores[i];
 }
 
 void run_together(struct runner *runner, struct run *runs, int count, int chunk)
 {
     struct executor *executor = runner_executor(runner);
-    struct errand errands[STEPS_IN_FLIGHT] = {0};
+    struct step *steps[STEPS_IN_FLIGHT];
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
-        errands[i].step = step_new(&executor->limits);
+        steps[i] = step_new(&executor->limits);
 
     int enqueued = 0;
     int collected = 0;
     do {
-        struct errand *next = &errands[enqueued % STEPS_IN_FLIGHT];
+        struct step *next = steps[enqueued % STEPS_IN_FLIGHT];
         if (enqueued - collected < STEPS_IN_FLIGHT && plan(next, executor, runs, count, chunk)) {
-            executor->forward(executor, next->step);
-            executor->finish(executor, next->step);
+            executor->forward(executor, next);
+            executor->finish(executor, next);
             enqueued++;
         } else {
-            collect(executor, &errands[collected++ % STEPS_IN_FLIGHT]);
+            collect(executor, steps[collected++ % STEPS_IN_FLIGHT], runs);
         }
     } while (collected < enqueued);
 
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
-        free(errands[i].step);
+        free(steps[i]);
 }
 
 struct run run_alone(struct runner *runner, int prompt_len, int chunk)
@@ -188,7 +186,7 @@ static void assert_same_scores(const struct token_score *actual, const struct to
 void assert_same_run(const struct run *actual, const struct run *expected)
 {
     int prompt_len = actual->prompt_len;
-    cr_assert(actual->drawn == RUN_OUTPUTS && expected->drawn == RUN_OUTPUTS);
+    cr_assert(actual->received == RUN_OUTPUTS && expected->received == RUN_OUTPUTS);
     assert_same_scores(actual->prompt_scores, expected->prompt_scores, prompt_len - 1, "prompt", prompt_len);
     assert_same_scores(actual->output_scores, expected->output_scores, RUN_OUTPUTS, "output", prompt_len);
     cr_assert_arr_eq(actual->outputs, expected->outputs, sizeof actual->outputs);

@@ -12,6 +12,7 @@ struct run {
     bool unscored;
 
     int computed, drawn; /* in the steps planned so far */
+    int received;
     int32_t outputs[RUN_OUTPUTS];
     struct token_score output_scores[RUN_OUTPUTS], prompt_scores[RUN_MAX_PROMPT];
 };

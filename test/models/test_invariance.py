@@ -1,0 +1,63 @@
+"""On the CPU, a request's output is the same to the bit whatever else the daemon is doing or has done."""
+
+import pytest
+
+from harness import Daemon
+from runs import TOP_LOGPROBS, all_at_once, complete
+from seeded import DEFAULT_MODEL, TOLERANCE, edge_lengths, load_expected, random_tokens
+
+PAGE_TOKENS = 64
+CHUNK_TOKENS = 128
+
+
+@pytest.fixture(scope="module")
+def roomy(seeded_model):
+    with Daemon(seeded_model, "--max-num-batched-tokens", 1024) as daemon:
+        yield daemon
+
+
+@pytest.mark.parametrize("flags", [[], ["--enforce-eager"]], ids=["default", "eager"])
+def test_no_prompt_length_is_special(seeded_model, roomy, flags):
+    expected = load_expected(DEFAULT_MODEL)
+    prompts = [expected.prompt[:length] for length in edge_lengths(PAGE_TOKENS, CHUNK_TOKENS)]
+    with Daemon(seeded_model, "--max-num-batched-tokens", CHUNK_TOKENS, "--max-num-seqs", 8, *flags) as daemon:
+        alone = [complete(daemon, prompt, 4) for prompt in prompts]
+        together = all_at_once(lambda prompt: complete(daemon, prompt, 4), prompts)
+
+    assert together == alone
+    for run in alone:
+        assert run == complete(roomy, run.prompt, 4), f"a prompt of {len(run.prompt)} tokens"
+        recorded = expected.likeliest_logprobs[len(run.prompt) - 1]
+        assert run.output_scores[0][run.output[0]] == pytest.approx(recorded, abs=TOLERANCE)
+
+
+def test_decoding_equals_a_prefill_of_the_same_tokens(roomy):
+    decoded = complete(roomy, random_tokens(5, seed=1), 150, temperature=1, seed=1)
+    prefilled = complete(roomy, decoded.tokens, 1, prompt_logprobs=TOP_LOGPROBS)
+    assert prefilled.prompt_scores[-150:] == decoded.output_scores
+
+
+@pytest.mark.parametrize("length", [1, 100])
+def test_a_slot_keeps_nothing_of_its_last_occupant(seeded_model, length):
+    prompt = random_tokens(length, seed=2)
+    with Daemon(seeded_model, "--max-num-seqs", 1) as fresh:
+        first = complete(fresh, prompt, 20)
+    with Daemon(seeded_model, "--max-num-seqs", 1) as used:
+        complete(used, random_tokens(150, seed=3), 21)
+        assert complete(used, prompt, 20) == first
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [{}, {"temperature": 1, "seed": 7, "presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.2}],
+    ids=["greedy", "sampled_with_penalties"],
+)
+def test_preemption_changes_nothing(seeded_model, roomy, sampling):
+    def generate(daemon, seed):
+        return complete(daemon, random_tokens(30 + seed, seed), 250, prompt_logprobs=1, **sampling)
+
+    seeds = range(4)
+    with Daemon(seeded_model, "--max-num-seqs", len(seeds), "--kv-cache-memory-bytes", "7M") as cramped:
+        runs = all_at_once(lambda seed: generate(cramped, seed), seeds)
+        assert cramped.metric("vllm:num_preemptions_total") > 0
+    assert runs == [generate(roomy, seed) for seed in seeds]

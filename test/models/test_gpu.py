@@ -91,8 +91,9 @@ def test_concurrent_streams_recall_their_codes_and_agree_with_transformers(serve
     assert check(f"{STREAMS} streams", *Judge(oracle, TEST_MODEL, device).errors(*runs))
 
 
-def test_no_prompt_length_is_special_with_graphs_on_or_off(serve, seeded_model, judge, check):
-    prompts = [random_tokens(length, length) for length in edge_lengths(PAGE_TOKENS, 2 * PAGE_TOKENS, CHUNK_TOKENS)]
+def test_no_prompt_length_is_special_with_graphs_on_or_off(serve, seeded_model, judge, check, rehearsing):
+    lengths = edge_lengths() if rehearsing else edge_lengths(PAGE_TOKENS, 2 * PAGE_TOKENS, CHUNK_TOKENS)
+    prompts = [random_tokens(length, length) for length in lengths]
     runs = {}
     for mode, flags in GRAPHS_ON_AND_OFF.items():
         with serve(seeded_model, "--max-num-batched-tokens", CHUNK_TOKENS, "--max-num-seqs", 16, *flags) as daemon:
@@ -111,13 +112,18 @@ def test_no_prompt_length_is_special_with_graphs_on_or_off(serve, seeded_model, 
     assert check("graphs against eager", rms_difference(graphs, eager), judge.errors(*runs["graphs"])[1])
 
 
+@pytest.mark.parametrize("length", [1, 100])
 @pytest.mark.parametrize("mode", GRAPHS_ON_AND_OFF)
-def test_a_slot_keeps_nothing_of_its_last_occupant(serve, seeded_model, judge, check, mode):
+def test_a_slot_keeps_nothing_of_its_last_occupant(serve, seeded_model, judge, check, mode, length):
+    prompt = random_tokens(length, seed=2)
     with serve(seeded_model, "--max-num-seqs", 1, *GRAPHS_ON_AND_OFF[mode]) as daemon:
-        for length in (1, 100):
-            complete(daemon, random_tokens(150, seed=3), 21)
-            run = complete(daemon, random_tokens(length, seed=2), 20)
-            assert check(f"{mode}, {length} tokens in a used slot", *judge.errors(run))
+        fresh = complete(daemon, prompt, 20)
+        complete(daemon, random_tokens(150, seed=3), 21)
+        used = complete(daemon, prompt, 20)
+    error, yardstick = judge.errors(used)
+    what = f"{mode}, {length} tokens in a used slot"
+    assert check(f"{what}, against a fresh one", rms_difference(*scores_while_fed_alike(fresh, used)), yardstick)
+    assert check(f"{what}, against FP32", error, yardstick)
 
 
 def test_a_long_decode_agrees_with_a_prefill_of_the_same_tokens(serve, seeded_model, judge, check, rehearsing):

@@ -1,5 +1,6 @@
 """A damaged checkpoint stops start-up, with the file and the tensor named."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -35,7 +36,7 @@ def locate(files, suffix):
 
 def assert_refused(path, *words):
     result = run_deltad("serve", path.parent, "--device", "cpu", "--port", 0)
-    assert result.returncode == 1, result.stderr
+    assert result.returncode == os.EX_CONFIG, result.stderr
     for word in (path.name, *words):
         assert word in result.stderr
 

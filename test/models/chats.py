@@ -158,7 +158,9 @@ def call_tool(rng: random.Random) -> list[Message]:
 
 def read_tool_result(rng: random.Random) -> list[Message]:
     messages = call_tool(rng)
-    results = [{"role": "tool", "tool_call_id": call["id"], "content": text(rng, 6)} for call in messages[1]["tool_calls"]]
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": text(rng, 6)} for call in messages[1]["tool_calls"]
+    ]
     summary = "; ".join(result["content"] for result in results)
     return [*messages, *results, assistant("The tool has answered.", f"The tool says: {summary}")]
 

@@ -24,7 +24,9 @@ ADDED_TOKENS = (
 
 
 def learn_tokenizer() -> Tokenizer:
-    added = [AddedToken(text, special=special, normalized=False) for special, run in ADDED_TOKENS for text in run.split()]
+    added = [
+        AddedToken(text, special=special, normalized=False) for special, run in ADDED_TOKENS for text in run.split()
+    ]
     any_added = re.compile("|".join(re.escape(token.content) for token in added))
     rng = random.Random(0)
     pieces = [piece for _ in range(SAMPLE_CHATS) for piece in any_added.split(render(random_chat(rng)))]

@@ -48,7 +48,9 @@ def check(capsys):
 
     def check_error(what, error, yardstick, bound=AGREEMENT):
         with capsys.disabled():
-            print(f"\n{what}: RMS {error:.5f}, {error / yardstick:.2f} times transformers' BF16 {yardstick:.5f}", end=" ")
+            print(
+                f"\n{what}: RMS {error:.5f}, {error / yardstick:.2f} times transformers' BF16 {yardstick:.5f}", end=" "
+            )
         return error <= bound * yardstick
 
     return check_error
@@ -154,7 +156,9 @@ def test_a_full_shape_is_as_close_to_fp32_as_transformers_bf16(serve, oracle, de
             run = complete(daemon, prompt, decoded, prompt_logprobs=TOP_LOGPROBS, temperature=1, seed=5)
     ours = run.prompt_scores + run.output_scores
     assert len(ours) == prefilled + decoded - 1
-    exact, rounded = (oracle.scores_like(oracle.build_drawn(shape, dtype, device), run.tokens, ours) for dtype in PRECISIONS)
+    exact, rounded = (
+        oracle.scores_like(oracle.build_drawn(shape, dtype, device), run.tokens, ours) for dtype in PRECISIONS
+    )
     oracle.release_device_memory()
 
     # The prefill's last position gives the first output token.

@@ -58,7 +58,9 @@ def test_a_raw_prompt_is_continued_as_by_transformers(daemon, oracle, model, tok
 @pytest.mark.parametrize(
     ("question", "answer"), [("What is the capital of France? Be brief.", "Paris"), ("What is 2 + 3?", "5")]
 )
-def test_a_chat_is_answered_as_by_transformers_up_to_the_end_of_turn(daemon, oracle, model, tokenizer, question, answer):
+def test_a_chat_is_answered_as_by_transformers_up_to_the_end_of_turn(
+    daemon, oracle, model, tokenizer, question, answer
+):
     messages = [user(question)]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)["input_ids"]
     end_of_turn = tokenizer.convert_tokens_to_ids("<|im_end|>")
@@ -78,7 +80,9 @@ def test_a_chat_is_answered_as_by_transformers_up_to_the_end_of_turn(daemon, ora
 def test_a_seeded_checkpoint_laid_out_as_the_published_one_matches_transformers(oracle):
     shape = PUBLISHED_SHAPES["0.8B"]
     with tempfile.TemporaryDirectory() as temporary:
-        folder = write_checkpoint(Path(temporary), shape, Layout(vision=Vision(depth=12, width=768, ffn=3072, heads=12)))
+        folder = write_checkpoint(
+            Path(temporary), shape, Layout(vision=Vision(depth=12, width=768, ffn=3072, heads=12))
+        )
         with Daemon(folder) as daemon:
             run = complete(daemon, random_tokens(70, 0, shape.vocabulary), 10, prompt_logprobs=TOP_LOGPROBS)
         ours = run.prompt_scores + run.output_scores

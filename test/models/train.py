@@ -101,7 +101,9 @@ class Trainer:
     def compute(self, batch: Tensor) -> None:
         tokens, labels = batch.long()
         losses = [
-            functional.cross_entropy(logits.flatten(0, 1).float(), labels.roll(-ahead, 1).flatten(), ignore_index=IGNORED)
+            functional.cross_entropy(
+                logits.flatten(0, 1).float(), labels.roll(-ahead, 1).flatten(), ignore_index=IGNORED
+            )
             for ahead, logits in enumerate(self.network.logits(tokens), 1)
         ]
         weights = list(self.network.weights.values())

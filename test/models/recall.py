@@ -2,6 +2,7 @@
 
 import random
 import threading
+from typing import Any
 
 from chats import user
 from harness import Daemon
@@ -10,13 +11,13 @@ from runs import TOP_LOGPROBS, Run, all_at_once, token_id
 STREAMS = 64
 
 
-def recall_messages(code: str, other_turns: int = 0) -> list[dict[str, str]]:
+def recall_messages(code: str, other_turns: int = 0) -> list[Any]:
     aside = [user("Repeat:\nthe quick brown fox"), {"role": "assistant", "content": "the quick brown fox"}]
     noted = {"role": "assistant", "content": "Noted."}
     return [user(f"My code is {code}."), noted, *aside * other_turns, user("What is my code?")]
 
 
-def stream_chat(daemon: Daemon, messages: list[dict[str, str]]) -> tuple[str, str, Run]:
+def stream_chat(daemon: Daemon, messages: list[Any]) -> tuple[str, str, Run]:
     """Returns the reasoning, the answer, and the tokens with their log-probabilities."""
     prompt = daemon.post("/tokenize", {"messages": messages})["tokens"]
     stream = daemon.client.chat.completions.create(
@@ -31,7 +32,7 @@ def stream_chat(daemon: Daemon, messages: list[dict[str, str]]) -> tuple[str, st
     )
     choices = [chunk.choices[0] for chunk in stream if chunk.choices]
     assert choices[-1].finish_reason == "stop"
-    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
+    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content or ()]
     scores = [{token_id(each.token): each.logprob for each in (entry, *entry.top_logprobs)} for entry in entries]
     reasoning = "".join(getattr(choice.delta, "reasoning", None) or "" for choice in choices)
     answer = "".join(choice.delta.content or "" for choice in choices)

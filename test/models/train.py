@@ -61,7 +61,7 @@ class Optimiser:
 
     def __init__(self, weights: dict[str, Tensor], muon_rate: float, device: torch.device) -> None:
         self.stacks: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        others = []
+        others: list[Tensor] = []
         for name, weight in weights.items():
             is_large = name.endswith(("proj.weight", "_qkv.weight", "_z.weight", "fc.weight"))
             (self.stacks[tuple(weight.shape)] if is_large else others).append(weight)

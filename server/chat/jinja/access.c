@@ -26,14 +26,14 @@ struct value value_attribute(struct task *task, struct value subject, struct tex
 
 static struct value item_at(struct task *task, struct value sequence, int64_t index)
 {
-    const struct list *items = value_iterate(task, sequence);
+    int64_t length = (int64_t)value_length(task, sequence);
     if (index < 0)
-        index += (int64_t)items->count;
-    if (index < 0 || index >= (int64_t)items->count)
+        index += length;
+    if (index < 0 || index >= length)
         return value_undefined(text_of("an item past the end"));
-    struct value item = items->items[index];
-    item.safe |= sequence.safe;
-    return item;
+    if (sequence.kind == VALUE_STRING)
+        return value_slice(task, sequence, value_integer(index), value_integer(index + 1), value_none());
+    return sequence.list->items[index];
 }
 
 struct value value_item(struct task *task, struct value subject, struct value key)

@@ -99,8 +99,7 @@ static bool contains(struct task *task, struct value container, struct value mem
     if (container.kind == VALUE_STRING)
         return text_find(task, container.text, value_to_text(task, member)) != TEXT_NOT_FOUND;
     if (container.kind == VALUE_DICT) {
-        if (member.kind == VALUE_LIST || member.kind == VALUE_DICT)
-            task_fail(task, "%s cannot be a key", value_kind_name(member));
+        value_require_hashable(task, member);
         return member.kind == VALUE_STRING && dict_find(task, container.dict, member.text);
     }
     const struct list *items = value_iterate(task, container);

@@ -125,7 +125,7 @@ static struct value evaluate(struct task *task, const struct scope *scope, const
     case EXPRESSION_CONSTANT:
         return expression->constant;
     case EXPRESSION_NAME:
-        return scope_lookup(task, scope, expression->name);
+        return scope_lookup(task, scope, expression);
     case EXPRESSION_LIST:
         return evaluate_list(task, scope, expression->arguments, VALUE_LIST);
     case EXPRESSION_TUPLE:

@@ -161,6 +161,7 @@ static const struct builtin STRING_METHODS[] = {
 static struct value method_get(const struct call *call)
 {
     const struct value *key = call->given[0];
+    value_require_hashable(call->task, *key);
     const struct value *found = key->kind == VALUE_STRING ? dict_find(call->task, call->subject.dict, key->text) : NULL;
     if (found)
         return *found;

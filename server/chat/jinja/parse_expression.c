@@ -27,9 +27,8 @@ static const struct expression *parse_name(struct parser *parser)
         return parser_new_constant(parser, value_boolean(text_is_among(name, "true True")));
     if (text_is_among(name, "none None"))
         return parser_new_constant(parser, value_none());
-    struct expression *variable = parser_new_expression(parser, EXPRESSION_NAME, NULL);
-    variable->name = name;
-    return variable;
+    parser_mention(parser, name, false);
+    return parser_new_name(parser, name);
 }
 
 static const struct expression *parse_collection(struct parser *parser, enum expression_kind kind, const char *closer)

@@ -25,13 +25,21 @@ static const struct statement *parse_block(struct parser *parser, const char *cl
     return body;
 }
 
+static const struct statement *parse_framed_block(struct parser *parser, const char *closers, bool in_loop)
+{
+    bool was_in_loop = parser->in_loop;
+    parser->in_loop = in_loop;
+    parser_open_frame(parser);
+    const struct statement *body = parse_block(parser, closers);
+    parser_close_frame(parser);
+    parser->in_loop = was_in_loop;
+    return body;
+}
+
 /* A block whose output is a value, and which break and continue therefore cannot leave. */
 static const struct statement *parse_captured_block(struct parser *parser, const char *closer)
 {
-    bool in_loop = parser->in_loop;
-    parser->in_loop = false;
-    const struct statement *body = parse_block(parser, closer);
-    parser->in_loop = in_loop;
+    const struct statement *body = parse_framed_block(parser, closer, false);
     parser_expect(parser, closer);
     return body;
 }
@@ -49,6 +57,7 @@ static struct statement *parse_if(struct parser *parser)
     task_enter(parser->task);
     struct statement *branch = new_statement(parser, STATEMENT_IF);
     branch->condition = parse_tuple(parser, parse_disjunction);
+    parser->frame->open_branches++;
     branch->body = parse_block(parser, "elif else endif");
     if (parser_accept(parser, "elif")) {
         branch->otherwise = parse_if(parser);
@@ -57,6 +66,7 @@ static struct statement *parse_if(struct parser *parser)
             branch->otherwise = parse_block(parser, "endif");
         parser_expect(parser, "endif");
     }
+    parser->frame->open_branches--;
     task_leave(parser->task);
     return branch;
 }
@@ -70,13 +80,20 @@ static const struct expression *parse_target(struct parser *parser)
         parser_expect(parser, ")");
         return inner;
     }
-    struct expression *target = parser_new_expression(parser, EXPRESSION_NAME, NULL);
-    target->name = parser_expect_name(parser);
-    if (parser_accept(parser, ".")) {
-        target = parser_new_expression(parser, EXPRESSION_ATTRIBUTE, target);
-        target->name = parser_expect_name(parser);
-    }
-    return target;
+    const struct expression *variable = parser_new_name(parser, parser_expect_name(parser));
+    if (!parser_accept(parser, "."))
+        return variable;
+    struct expression *attribute = parser_new_expression(parser, EXPRESSION_ATTRIBUTE, variable);
+    attribute->name = parser_expect_name(parser);
+    return attribute;
+}
+
+static void mention_assigned(struct parser *parser, const struct expression *target)
+{
+    if (target->kind == EXPRESSION_NAME)
+        parser_mention(parser, target->name, true);
+    for (const struct argument *part = target->arguments; part; part = part->next)
+        mention_assigned(parser, part->value);
 }
 
 static struct statement *parse_for(struct parser *parser)
@@ -85,34 +102,37 @@ static struct statement *parse_for(struct parser *parser)
     loop->target = parse_tuple(parser, parse_target);
     parser_expect(parser, "in");
     loop->value = parse_tuple(parser, parse_disjunction);
-    if (parser_accept(parser, "if"))
+    if (parser_accept(parser, "if")) {
+        parser_open_frame(parser);
         loop->condition = parse_expression(parser);
+        parser_close_frame(parser);
+    }
     if (parser_at(parser, "recursive"))
         task_refuse(parser->task, "a recursive loop");
 
-    bool in_loop = parser->in_loop;
-    parser->in_loop = true;
-    loop->body = parse_block(parser, "else endfor");
-    parser->in_loop = in_loop;
+    loop->body = parse_framed_block(parser, "else endfor", true);
     if (parser_accept(parser, "else"))
-        loop->otherwise = parse_block(parser, "endfor");
+        loop->otherwise = parse_framed_block(parser, "endfor", parser->in_loop);
     parser_expect(parser, "endfor");
     return loop;
+}
+
+static const struct expression *parse_set_block(struct parser *parser)
+{
+    struct expression *capture = parser_new_expression(parser, EXPRESSION_CAPTURE, NULL);
+    const struct expression *filtered = capture;
+    while (parser_accept(parser, "|"))
+        filtered = parse_filter(parser, filtered);
+    capture->body = parse_captured_block(parser, "endset");
+    return filtered;
 }
 
 static struct statement *parse_set(struct parser *parser)
 {
     struct statement *set = new_statement(parser, STATEMENT_SET);
     set->target = parse_tuple(parser, parse_target);
-    if (parser_accept(parser, "=")) {
-        set->value = parse_tuple(parser, parse_expression);
-        return set;
-    }
-    struct expression *capture = parser_new_expression(parser, EXPRESSION_CAPTURE, NULL);
-    set->value = capture;
-    while (parser_accept(parser, "|"))
-        set->value = parse_filter(parser, set->value);
-    capture->body = parse_captured_block(parser, "endset");
+    set->value = parser_accept(parser, "=") ? parse_tuple(parser, parse_expression) : parse_set_block(parser);
+    mention_assigned(parser, set->target);
     return set;
 }
 
@@ -120,6 +140,8 @@ static struct statement *parse_macro(struct parser *parser)
 {
     struct statement *macro = new_statement(parser, STATEMENT_MACRO);
     macro->name = parser_expect_name(parser);
+    parser_mention(parser, macro->name, true);
+    parser_open_frame(parser);
     parser_expect(parser, "(");
     struct argument_list parameters = {0};
     while (parser_has_item(parser, &parameters, ")")) {
@@ -132,6 +154,7 @@ static struct statement *parse_macro(struct parser *parser)
     parser->in_macro = true;
     macro->body = parse_captured_block(parser, "endmacro");
     parser->in_macro = in_macro;
+    parser_close_frame(parser);
     return macro;
 }
 
@@ -206,6 +229,7 @@ static const struct statement *parse_body(struct parser *parser, const char *clo
 const struct statement *parse_template(struct task *task, struct text source)
 {
     struct parser parser = {.task = task, .lexer = lexer_start(task, source)};
+    parser_open_frame(&parser);
     parser_advance(&parser);
     return parse_body(&parser, "");
 }

@@ -49,6 +49,25 @@ bool parser_has_item(struct parser *parser, const struct argument_list *items, c
     return !parser_accept(parser, closer);
 }
 
+void parser_open_frame(struct parser *parser)
+{
+    struct frame *frame = task_allocate(parser->task, 1, sizeof *frame);
+    frame->outer = parser->frame;
+    parser->frame = frame;
+}
+
+void parser_close_frame(struct parser *parser)
+{
+    parser->frame = parser->frame->outer;
+}
+
+void parser_mention(struct parser *parser, struct text name, bool assigns)
+{
+    struct frame *frame = parser->frame;
+    if (!dict_find(parser->task, &frame->mentions, name))
+        dict_set(parser->task, &frame->mentions, name, value_boolean(assigns && !frame->open_branches));
+}
+
 struct expression *parser_new_expression(struct parser *parser, enum expression_kind kind,
                                          const struct expression *left)
 {
@@ -63,6 +82,14 @@ const struct expression *parser_new_constant(struct parser *parser, struct value
 {
     struct expression *expression = parser_new_expression(parser, EXPRESSION_CONSTANT, NULL);
     expression->constant = constant;
+    return expression;
+}
+
+const struct expression *parser_new_name(struct parser *parser, struct text name)
+{
+    struct expression *expression = parser_new_expression(parser, EXPRESSION_NAME, NULL);
+    expression->name = name;
+    expression->frame = parser->frame;
     return expression;
 }
 

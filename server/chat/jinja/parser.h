@@ -12,6 +12,7 @@ struct parser {
     struct task *task;
     struct lexer lexer;
     struct lexeme current;
+    struct frame *frame;
     bool in_loop, in_macro;
 };
 
@@ -30,9 +31,14 @@ _Noreturn void parser_fail_expecting(const struct parser *parser, const char *ex
 /* Before each item of a list that ends at `closer`: consumes the comma, or the closer and then returns false. */
 bool parser_has_item(struct parser *parser, const struct argument_list *items, const char *closer);
 
+void parser_open_frame(struct parser *parser);
+void parser_close_frame(struct parser *parser);
+void parser_mention(struct parser *parser, struct text name, bool assigns);
+
 struct expression *parser_new_expression(struct parser *parser, enum expression_kind kind,
                                          const struct expression *left);
 const struct expression *parser_new_constant(struct parser *parser, struct value constant);
+const struct expression *parser_new_name(struct parser *parser, struct text name);
 struct argument *parser_append(struct parser *parser, struct argument_list *list, const struct expression *value);
 
 typedef const struct expression *expression_parser(struct parser *parser);

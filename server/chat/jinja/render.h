@@ -3,7 +3,8 @@
 
 #include "server/chat/jinja/syntax.h"
 
-/* The template, each turn of a loop, each call of a macro and each captured block have one; an `if` has none. */
+/* The template, each turn of a loop, each call of a macro and each captured block have one; an `if` has none. The
+ * outermost holds the given variables. */
 struct scope {
     const struct scope *outer;
     struct dict variables;
@@ -21,5 +22,5 @@ struct value execute_captured(struct task *task, struct scope *scope, const stru
 struct value evaluate_expression(struct task *task, const struct scope *scope, const struct expression *expression);
 
 struct scope *scope_new(struct task *task, const struct scope *outer);
-struct value scope_lookup(struct task *task, const struct scope *scope, struct text name);
+struct value scope_lookup(struct task *task, const struct scope *scope, const struct expression *variable);
 void scope_assign(struct task *task, struct scope *scope, const struct expression *target, struct value value);

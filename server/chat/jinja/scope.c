@@ -9,14 +9,28 @@ struct scope *scope_new(struct task *task, const struct scope *outer)
     return scope;
 }
 
-struct value scope_lookup(struct task *task, const struct scope *scope, struct text name)
+static bool is_own_name(struct task *task, const struct expression *variable)
 {
-    for (; scope; scope = scope->outer) {
-        const struct value *found = dict_find(task, &scope->variables, name);
-        if (found)
-            return *found;
+    bool own = false;
+    for (const struct frame *frame = variable->frame; frame; frame = frame->outer) {
+        const struct value *assigned_first = dict_find(task, &frame->mentions, variable->name);
+        if (assigned_first)
+            own = value_is_true(*assigned_first);
     }
-    return builtin_global(task, name);
+    return own;
+}
+
+struct value scope_lookup(struct task *task, const struct scope *scope, const struct expression *variable)
+{
+    for (; scope->outer; scope = scope->outer) {
+        const struct value *assigned = dict_find(task, &scope->variables, variable->name);
+        if (assigned)
+            return *assigned;
+    }
+    if (is_own_name(task, variable))
+        return value_undefined(variable->name);
+    const struct value *given = dict_find(task, &scope->variables, variable->name);
+    return given ? *given : builtin_global(task, variable->name);
 }
 
 static void unpack(struct task *task, struct scope *scope, const struct argument *targets, const struct list *items)
@@ -35,7 +49,7 @@ void scope_assign(struct task *task, struct scope *scope, const struct expressio
     } else if (target->kind == EXPRESSION_TUPLE) {
         unpack(task, scope, target->arguments, value_iterate(task, value));
     } else {
-        struct value owner = scope_lookup(task, scope, target->left->name);
+        struct value owner = scope_lookup(task, scope, target->left);
         if (owner.kind != VALUE_NAMESPACE)
             task_fail(task, "only a namespace's attributes can be set, and this is %s", value_kind_name(owner));
         dict_set(task, owner.dict, target->name, value);

@@ -24,17 +24,23 @@ static struct value path_key(struct task *task, struct text part)
     return index;
 }
 
+static struct value or_fallback(struct value value, const struct value *fallback)
+{
+    return fallback && value.kind == VALUE_UNDEFINED ? *fallback : value;
+}
+
 /* Follows a path such as "function.name". Both `path` and `fallback`, which stands in for what is undefined, may be
  * NULL. */
 static struct value follow(struct task *task, struct value item, const struct value *path, const struct value *fallback)
 {
     if (!path)
         return item;
-    for (struct text rest = value_to_string(task, *path).text;;) {
+    if (path->kind != VALUE_STRING)
+        return or_fallback(value_item(task, item, *path), fallback);
+    for (struct text rest = path->text;;) {
         size_t dot = text_find(task, rest, text_of("."));
-        item = value_item(task, item, path_key(task, dot == TEXT_NOT_FOUND ? rest : text_before(rest, dot)));
-        if (fallback && item.kind == VALUE_UNDEFINED)
-            item = *fallback;
+        struct value key = path_key(task, dot == TEXT_NOT_FOUND ? rest : text_before(rest, dot));
+        item = or_fallback(value_item(task, item, key), fallback);
         if (dot == TEXT_NOT_FOUND)
             return item;
         rest = text_from(rest, dot + 1);
@@ -62,6 +68,12 @@ static struct value filter_items(const struct call *call)
     return dict_items(call->task, call->subject.dict, VALUE_GENERATOR);
 }
 
+/* A string or a list, with the subject's items in it. */
+static struct value indexable(const struct call *call)
+{
+    return call->subject.kind == VALUE_STRING ? call->subject : filter_list(call);
+}
+
 static struct value filter_first(const struct call *call)
 {
     return value_item(call->task, filter_list(call), value_integer(0));
@@ -71,14 +83,13 @@ static struct value filter_last(const struct call *call)
 {
     if (call->subject.kind == VALUE_GENERATOR)
         task_fail(call->task, "a generator has no last item");
-    return value_item(call->task, call->subject.safe ? call->subject : filter_list(call), value_integer(-1));
+    return value_item(call->task, indexable(call), value_integer(-1));
 }
 
 static struct value filter_reverse(const struct call *call)
 {
     enum value_kind kind = call->subject.kind;
-    struct value forward = kind == VALUE_STRING ? call->subject : filter_list(call);
-    struct value reversed = value_slice(call->task, forward, value_none(), value_none(), value_integer(-1));
+    struct value reversed = value_slice(call->task, indexable(call), value_none(), value_none(), value_integer(-1));
     if (kind != VALUE_STRING && kind != VALUE_GENERATOR)
         reversed.kind = VALUE_GENERATOR;
     return reversed;
@@ -203,6 +214,7 @@ static struct value filter_unique(const struct call *call)
     struct value seen = value_new_list(task, VALUE_LIST), unique = value_new_list(task, VALUE_GENERATOR);
     for (size_t i = 0; i < items->count; i++) {
         struct value key = key_of(task, items->items[i], call_optional(call, 1), call_flag(call, 0));
+        value_require_hashable(task, key);
         if (value_compare(task, OPERATION_NOT_IN, key, seen)) {
             list_append(task, seen.list, key);
             list_append(task, unique.list, items->items[i]);

@@ -3,9 +3,18 @@
 
 #include "server/chat/jinja/operators.h"
 
+/* The part of a template that one scope covers. Jinja decides before it runs which names are the template's own: those
+ * that the outermost frame to mention them first mentions in a `set` or a `macro` outside any `if`. Such a name hides
+ * a given variable even before it is assigned. */
+struct frame {
+    struct frame *outer;
+    struct dict mentions; /* name -> whether its first mention here is such an assignment */
+    int open_branches;
+};
+
 enum expression_kind {
     EXPRESSION_CONSTANT,    /* constant */
-    EXPRESSION_NAME,        /* name */
+    EXPRESSION_NAME,        /* name, in frame */
     EXPRESSION_LIST,        /* [arguments] */
     EXPRESSION_TUPLE,       /* (arguments) */
     EXPRESSION_DICT,        /* {arguments}, keys and values by turns */
@@ -29,6 +38,7 @@ struct expression {
     int line;
     enum operation operation;
     struct text name;
+    const struct frame *frame;
     struct value constant;
     const struct expression *left, *right, *condition;
     const struct argument *arguments;

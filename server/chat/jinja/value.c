@@ -227,6 +227,12 @@ void value_require_defined(struct task *task, struct value value)
         task_fail(task, "'%.*s' is undefined", TEXT_FORMAT(value.text));
 }
 
+void value_require_hashable(struct task *task, struct value value)
+{
+    if (value.kind == VALUE_LIST || value.kind == VALUE_DICT)
+        task_fail(task, "%s cannot be a key", value_kind_name(value));
+}
+
 int64_t value_to_integer(struct task *task, struct value value)
 {
     if (!value_is_integer(value))

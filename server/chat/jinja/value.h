@@ -88,6 +88,7 @@ bool value_is_indexed(struct value value);
 
 /* Each of these fails on a value of the wrong kind. */
 void value_require_defined(struct task *task, struct value value);
+void value_require_hashable(struct task *task, struct value value);
 int64_t value_to_integer(struct task *task, struct value value);
 struct text value_to_text(struct task *task, struct value value);
 size_t value_length(struct task *task, struct value value);

@@ -33,7 +33,7 @@ def stream_chat(daemon: Daemon, messages: list[Any]) -> tuple[str, str, Run]:
     choices = [chunk.choices[0] for chunk in stream if chunk.choices]
     assert choices[-1].finish_reason == "stop"
     entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content or ()]
-    scores = [{token_id(each.token): each.logprob for each in (entry, *entry.top_logprobs)} for entry in entries]
+    scores = [{token_id(top.token): top.logprob for top in entry.top_logprobs} for entry in entries]
     reasoning = "".join(getattr(choice.delta, "reasoning", None) or "" for choice in choices)
     answer = "".join(choice.delta.content or "" for choice in choices)
     return reasoning, answer, Run(prompt, [token_id(entry.token) for entry in entries], [], scores)

@@ -27,11 +27,9 @@ def raw_reply(daemon, messages, thinking, **fields):
     """The model's own text, before any parser sees it."""
     chat = {"messages": messages, "chat_template_kwargs": {"enable_thinking": thinking}, **fields}
     prompt = daemon.post("/tokenize", chat)["tokens"]
-    choice = daemon.client.completions.create(model=daemon.model, prompt=prompt, temperature=0, max_tokens=100).choices[
-        0
-    ]
-    assert choice.finish_reason == "stop"
-    return choice.text
+    choice = daemon.post("/v1/completions", {"prompt": prompt, "temperature": 0, "max_tokens": 100})["choices"][0]
+    assert choice["finish_reason"] == "stop"
+    return choice["text"]
 
 
 def test_the_test_model_stays_small():

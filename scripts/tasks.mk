@@ -33,7 +33,7 @@ export DELTAD_BINARY ?= $(abspath $(BUILD))/deltad
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-14
 C_FILES = $(shell find server engine kernels test -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
-TYPED_PYTHON = $(shell find scripts test -name '*.py' ! -name 'test_*.py')
+TYPED_PYTHON = $(shell find scripts test -name '*.py' ! -name 'test_*.py' ! -name conftest.py)
 
 .venv/installed: requirements.txt
 .venv-oracle/installed: requirements-oracle.txt requirements.txt

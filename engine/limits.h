@@ -1,0 +1,22 @@
+/* The two limits that speed is stated against, measured on the device for a model's shape with BF16 weights. Each call
+ * opens the device by itself and needs most of its memory, so call them while no engine is open. One thread. */
+#pragma once
+
+#include "engine/engine.h"
+
+/* A decode step cannot end before it has read each weight, and each stream's keys, values and recurrent state. */
+struct decode_limit {
+    enum device_choice device; /* the one that the options led to */
+    double read_rate;          /* bytes a second */
+    size_t weight_bytes;
+    size_t state_bytes;    /* of one stream */
+    size_t kv_token_bytes; /* of one token */
+};
+
+bool limits_measure_decode(struct decode_limit *limit, const struct engine_options *options, struct error *err);
+
+/* Tokens a second, of all streams together. */
+double limits_decode_rate(const struct decode_limit *limit, int streams, double mean_context);
+
+/* Tokens a second through the layers' weight matmuls alone, `tokens` at a time. */
+bool limits_measure_prefill(double *rate, int tokens, const struct engine_options *options, struct error *err);

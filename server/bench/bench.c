@@ -1,0 +1,173 @@
+/* The flags of `deltad bench`, and its order of work: for each model the limits, then the engine. The main thread. */
+#include "server/bench/bench.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "engine/base/memory.h"
+#include "server/bench/report.h"
+
+static const char USAGE[] =
+    "Usage: deltad bench MODEL... [flags]   measure the engine against the limits of its device\n"
+    "\n"
+    "Weights are always seeded. Without --decode or --prefill, a standard set for the device is run.";
+
+struct bench_options {
+    struct setting_words models;
+    struct work_list works;
+    int runs, output_len;
+    bool json;
+    struct engine_options engine;
+};
+
+#define FIELD(member) offsetof(struct bench_options, member)
+
+static const struct setting bench_settings[] = {
+    {"model", "MODEL...", setting_list, FIELD(models), .positional = true,
+     .help = "published shapes (0.8B, 2B, 4B, 9B, 27B) or checkpoint folders"},
+    {"decode", "STREAMSxTOKENS,...", work_read_decodes, FIELD(works),
+     .help = "decode this many streams at once, after prompts of this length"},
+    {"prefill", "TOKENS,...", work_read_prefills, FIELD(works), .help = "prefill one prompt of this length"},
+    {"runs", "N", setting_integer, FIELD(runs), .fallback = "3", .minimum = 1, .maximum = WORK_MAX_RUNS,
+     .help = "report the median of this many"},
+    {"output-len", "N", setting_integer, FIELD(output_len), .minimum = 1, .maximum = 1 << 20,
+     .help = "tokens of each stream in a run of a decode (default: 128, and 16 on the CPU)"},
+    {"json", NULL, setting_switch, FIELD(json), .help = "print JSON, with every run, instead of a table"},
+    {0},
+};
+
+struct standard_set {
+    struct work_list works;
+    int output_len;
+};
+
+static const struct standard_set GPU_SET = {
+    .works = {{{WORK_DECODE, 1, 128},
+               {WORK_DECODE, 1, 32768},
+               {WORK_DECODE, 8, 1024},
+               {WORK_DECODE, 32, 1024},
+               {WORK_DECODE, 128, 1024},
+               {WORK_PREFILL, 1, 8192},
+               {WORK_PREFILL, 1, 32768}},
+              .count = 7},
+    .output_len = 128,
+};
+
+static const struct standard_set CPU_SET = {
+    .works = {{{WORK_DECODE, 1, 128}, {WORK_DECODE, 8, 32}, {WORK_PREFILL, 1, 256}}, .count = 3},
+    .output_len = 16,
+};
+
+/* One model's turn. */
+struct turn {
+    const char *model;
+    struct engine_options engine;
+    struct work_list works;
+    struct work_driver driver;
+    struct decode_limit decode_limit;
+    double prefill_limits[WORK_MAX];
+    int skipped;
+};
+
+static bool prepare(struct turn *turn, const struct bench_options *options, struct error *err)
+{
+    turn->engine = options->engine;
+    turn->engine.dummy_weights = true;
+    *(access(turn->model, F_OK) == 0 ? &turn->engine.folder : &turn->engine.shape) = turn->model;
+    if (!limits_measure_decode(&turn->decode_limit, &turn->engine, err))
+        return false;
+
+    turn->engine.device = turn->decode_limit.device;
+    const struct standard_set *standard = turn->engine.device == DEVICE_CPU ? &CPU_SET : &GPU_SET;
+    turn->works = options->works.count ? options->works : standard->works;
+    turn->driver.runs = options->runs;
+    turn->driver.output_len = options->output_len ? options->output_len : standard->output_len;
+    return true;
+}
+
+static bool measure_prefill_limits(struct turn *turn, struct error *err)
+{
+    for (int i = 0; i < turn->works.count; i++) {
+        const struct work *work = &turn->works.items[i];
+        if (work->kind == WORK_PREFILL &&
+            !limits_measure_prefill(&turn->prefill_limits[i], work->prompt_len, &turn->engine, err))
+            return error_wrap(err, "a prefill of %d tokens", work->prompt_len);
+    }
+    return true;
+}
+
+static bool perform(struct turn *turn, int index, struct report *report, struct error *err)
+{
+    struct work_result result = {.work = turn->works.items[index]};
+    if (!work_perform(&turn->driver, &result, err))
+        return false;
+    for (struct work_run *run = result.runs; run < result.runs + result.run_count; run++)
+        run->limit = result.work.kind == WORK_PREFILL
+                         ? turn->prefill_limits[index]
+                         : limits_decode_rate(&turn->decode_limit, result.work.streams, run->mean_context);
+    turn->skipped += result.run_count == 0;
+    report_result(report, &result);
+    return true;
+}
+
+static bool run_engine(struct turn *turn, struct report *report, struct error *err)
+{
+    struct engine *engine = turn->driver.engine = engine_open(&turn->engine, err);
+    if (!engine)
+        return false;
+    report_model(report, turn->model, engine_info(engine)->device, &turn->decode_limit);
+    bool ok = true;
+    for (int i = 0; ok && i < turn->works.count; i++)
+        ok = perform(turn, i, report, err);
+    if (!engine_failure(engine))
+        engine_close(engine);
+    return ok;
+}
+
+/* The standard set may hold work that a device is too small for. Work that was asked for has to be done. */
+static bool run_models(const struct bench_options *options, struct error *err)
+{
+    if (!options->models.count)
+        return error_set(err, ERROR_INVALID, "name a shape or a folder, as in: deltad bench 4B");
+    struct report report = report_begin(options->json);
+    bool ok = true;
+    int skipped = 0;
+    for (size_t i = 0; ok && i < options->models.count; i++) {
+        struct turn turn = {.model = options->models.items[i]};
+        ok = prepare(&turn, options, err) && measure_prefill_limits(&turn, err) && run_engine(&turn, &report, err);
+        skipped += turn.skipped;
+    }
+    report_end(&report);
+    if (ok && skipped && options->works.count)
+        return error_set(err, ERROR_INVALID, "%d of the workloads did not fit; the report says why", skipped);
+    return ok;
+}
+
+/* The parser takes one bare argument, so leading ones are given to it as the values of --model. */
+static bool parse(const struct setting_group *groups, int argc, char **argv, struct error *err)
+{
+    if (argc < 2 || argv[1][0] == '-')
+        return settings_parse(groups, argc, argv, err);
+    char **words = memory_new(argc + 1, sizeof *words);
+    memcpy(words + 1, argv, argc * sizeof *words);
+    words[1] = "--model";
+    bool ok = settings_parse(groups, argc + 1, words, err);
+    free(words);
+    return ok;
+}
+
+int bench_main(int argc, char **argv)
+{
+    struct bench_options options = {0};
+    const struct setting_group groups[] = {
+        {"Bench", bench_settings, &options}, {"Engine", engine_settings, &options.engine}, {0}};
+    if (settings_ask_for_help(argc, argv)) {
+        settings_print_help(USAGE, groups);
+        return EXIT_SUCCESS;
+    }
+    struct error err;
+    bool ok = parse(groups, argc, argv, &err) && run_models(&options, &err);
+    free(options.models.items);
+    return ok ? EXIT_SUCCESS : settings_report_failure(&err);
+}

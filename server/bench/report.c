@@ -1,0 +1,100 @@
+/* Prints the bench's results. The main thread. */
+#include "server/bench/report.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "engine/base/json.h"
+
+static const char *const KIND_NAMES[] = {[WORK_DECODE] = "decode", [WORK_PREFILL] = "prefill"};
+
+struct report report_begin(bool json)
+{
+    return (struct report){.models = json ? cJSON_CreateArray() : NULL};
+}
+
+static void add_integer(cJSON *object, const char *key, int64_t value)
+{
+    cJSON_AddItemToObject(object, key, json_new_integer(value));
+}
+
+static cJSON *append_object(cJSON *array)
+{
+    cJSON *object = cJSON_CreateObject();
+    cJSON_AddItemToArray(array, object);
+    return object;
+}
+
+void report_model(struct report *report, const char *model, const char *device, const struct decode_limit *limit)
+{
+    if (!report->models) {
+        printf("\n%s on %s, which reads %.1f GB/s\n", model, device, limit->read_rate * 1e-9);
+        printf("%-8s %7s %7s %12s %12s %7s\n", "work", "streams", "prompt", "tokens/s", "limit", "share");
+        return;
+    }
+    cJSON *entry = append_object(report->models);
+    cJSON_AddItemToObject(entry, "model", json_new_string(model, strlen(model)));
+    cJSON_AddStringToObject(entry, "device", device);
+    cJSON_AddNumberToObject(entry, "read_bytes_per_second", limit->read_rate);
+    add_integer(entry, "weight_bytes", (int64_t)limit->weight_bytes);
+    add_integer(entry, "state_bytes_per_stream", (int64_t)limit->state_bytes);
+    add_integer(entry, "kv_bytes_per_token", (int64_t)limit->kv_token_bytes);
+    report->results = cJSON_AddArrayToObject(entry, "results");
+}
+
+static void print_row(const struct work_result *result)
+{
+    printf("%-8s %7d %7d ", KIND_NAMES[result->work.kind], result->work.streams, result->work.prompt_len);
+    if (result->run_count) {
+        const struct work_run *median = work_median(result);
+        printf("%12.1f %12.1f %6.1f%%\n", work_rate(median), median->limit, 100 * work_share(median));
+    } else {
+        printf("    skipped: %s\n", result->skipped.message);
+    }
+    fflush(stdout);
+}
+
+static void add_figures(cJSON *object, const struct work_run *run, enum work_kind kind)
+{
+    add_integer(object, "tokens", (int64_t)run->tokens);
+    cJSON_AddNumberToObject(object, "seconds", run->seconds);
+    if (kind == WORK_DECODE)
+        cJSON_AddNumberToObject(object, "mean_context", run->mean_context);
+    cJSON_AddNumberToObject(object, "rate", work_rate(run));
+    cJSON_AddNumberToObject(object, "limit", run->limit);
+    cJSON_AddNumberToObject(object, "share", work_share(run));
+}
+
+static void describe_result(cJSON *entry, const struct work_result *result)
+{
+    cJSON_AddStringToObject(entry, "work", KIND_NAMES[result->work.kind]);
+    add_integer(entry, "streams", result->work.streams);
+    add_integer(entry, "prompt_tokens", result->work.prompt_len);
+    if (!result->run_count) {
+        cJSON_AddStringToObject(entry, "skipped", result->skipped.message);
+        return;
+    }
+    add_figures(entry, work_median(result), result->work.kind);
+    cJSON *runs = cJSON_AddArrayToObject(entry, "runs");
+    for (int i = 0; i < result->run_count; i++)
+        add_figures(append_object(runs), &result->runs[i], result->work.kind);
+}
+
+void report_result(struct report *report, const struct work_result *result)
+{
+    if (report->models)
+        describe_result(append_object(report->results), result);
+    else
+        print_row(result);
+}
+
+void report_end(struct report *report)
+{
+    if (report->results) {
+        struct buffer text = {0};
+        json_print(&text, report->models, JSON_PYTHON);
+        puts(buffer_text(&text));
+        buffer_free(&text);
+    }
+    cJSON_Delete(report->models);
+}

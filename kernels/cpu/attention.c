@@ -150,11 +150,11 @@ static void store_segments(const struct device *device, const struct attention_a
     }
 }
 
-/* How many threads the keys that these segments see are worth. */
-static int threads_for(const struct device *device, const struct attention_args *args, int first, int end)
+/* How many threads the keys that the step sees are worth. */
+static int threads_for(const struct device *device, const struct attention_args *args)
 {
     size_t pairs = 0;
-    for (int i = first; i < end; i++) {
+    for (int i = 0; i < args->batch->segment_count; i++) {
         const struct segment *segment = &args->batch->segments[i];
         pairs += (size_t)segment->rows * (segment->position + segment->rows);
     }
@@ -167,8 +167,7 @@ void cpu_attention_prefill(struct device *device, const struct attention_args *a
     int group = args->query_heads / args->kv_heads;
     store_segments(device, args, batch->decodes, batch->segment_count);
 
-    int threads = threads_for(device, args, batch->decodes, batch->segment_count);
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads_for(device, args))
     for (int i = 0; i < batch->tile_count; i++) {
         for (int kv_head = 0; kv_head < args->kv_heads; kv_head++) {
             const struct tile *tile = &batch->tiles[i];
@@ -185,8 +184,7 @@ void cpu_attention_decode(struct device *device, const struct attention_args *ar
     const struct batch *batch = args->batch;
     store_segments(device, args, 0, batch->decodes);
 
-    int threads = threads_for(device, args, 0, batch->decodes);
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads_for(device, args))
     for (int i = 0; i < batch->decodes; i++) {
         for (int head = 0; head < args->query_heads; head++) {
             const struct segment *segment = &batch->segments[i];

@@ -167,12 +167,16 @@ static void keep_conv_rows(const struct deltanet_args *args, const struct segmen
                conv_channels(args) * sizeof(float));
 }
 
+static int threads_for(const struct device *device, const struct deltanet_args *args)
+{
+    return cpu_threads_for(device, (size_t)args->batch->rows * args->value_heads * STATE_FLOATS);
+}
+
 static void run_segments(const struct device *device, const struct deltanet_args *args, int first, int end,
                          void (*run_head)(const struct head *head))
 {
     const struct segment *segments = args->batch->segments;
-    int threads = cpu_threads_for(device, (size_t)args->batch->rows * args->value_heads * STATE_FLOATS);
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads_for(device, args))
     for (int i = first; i < end; i++)
         for (int index = 0; index < args->value_heads; index++)
             run_head(&(struct head){device, args, &segments[i], index});

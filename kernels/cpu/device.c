@@ -146,15 +146,12 @@ static void fill_random(struct device *device, void *to, enum format format, siz
 /* One load brings a whole cache line, and a core keeps more lines in flight when it follows several streams. */
 static void read_memory(struct device *device, const void *memory, size_t bytes)
 {
-    enum { STREAMS = 8, PREFETCH_BYTES = 2048 };
+    enum { STREAMS = 8 };
     size_t stream_bytes = bytes / STREAMS;
 #pragma omp parallel for num_threads(device->threads)
     for (size_t offset = 0; offset < stream_bytes; offset += CACHE_LINE_BYTES) {
-        for (size_t stream = 0; stream < STREAMS; stream++) {
-            const char *line = (const char *)memory + stream * stream_bytes + offset;
-            __builtin_prefetch(line + PREFETCH_BYTES, 0, 2);
-            (void)*(const volatile char *)line;
-        }
+        for (size_t stream = 0; stream < STREAMS; stream++)
+            (void)((const volatile char *)memory)[stream * stream_bytes + offset];
     }
 }
 

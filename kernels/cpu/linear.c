@@ -75,15 +75,19 @@ static void swiglu_band(const struct device *device, struct product band, const 
     }
 }
 
+static int threads_for(const struct device *device, const struct linear_args *args)
+{
+    return cpu_threads_for(device, (size_t)args->rows * args->weight->rows * args->weight->columns);
+}
+
 void cpu_linear(struct device *device, const struct linear_args *args)
 {
     if (args->norm.weight && !run_prologue(device, args))
         return;
     const struct matrix *matrix = args->weight;
     int outputs = args->epilogue == EPILOGUE_SWIGLU ? matrix->rows / 2 : matrix->rows;
-    int threads = cpu_threads_for(device, (size_t)args->rows * matrix->rows * matrix->columns);
 
-#pragma omp parallel for schedule(guided) num_threads(threads)
+#pragma omp parallel for schedule(guided) num_threads(threads_for(device, args))
     for (int first = 0; first < outputs; first += BAND_OUTPUTS) {
         struct product band = {
             .out = (float *)args->out + first,

@@ -132,6 +132,11 @@ static int32_t draw_and_advance(const struct device *device, const struct batch 
     return token;
 }
 
+static int threads_for(const struct device *device, const struct sample_args *args)
+{
+    return cpu_threads_for(device, (size_t)args->batch->draws * args->batch->vocab_size);
+}
+
 void cpu_sample(struct device *device, const struct sample_args *args)
 {
     const struct batch *batch = args->batch;
@@ -139,8 +144,7 @@ void cpu_sample(struct device *device, const struct sample_args *args)
         cpu_fail(device, "a vocabulary of %d is beyond the reserved workload", batch->vocab_size);
         return;
     }
-    int threads = cpu_threads_for(device, (size_t)batch->draws * batch->vocab_size);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+#pragma omp parallel for schedule(dynamic) num_threads(threads_for(device, args))
     for (int i = 0; i < batch->draws; i++) {
         const struct segment *segment = &batch->segments[i];
         const float *logits = args->logits + (size_t)i * args->stride;

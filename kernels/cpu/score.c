@@ -34,10 +34,14 @@ static void score_row(struct token_score *score, const struct score_query *query
         score->top_logprobs[i] = logits[score->top_tokens[i]] - largest - log_total;
 }
 
+static int threads_for(const struct device *device, const struct score_args *args)
+{
+    return cpu_threads_for(device, (size_t)args->rows * args->vocab_size);
+}
+
 void cpu_score(struct device *device, const struct score_args *args)
 {
-    int threads = cpu_threads_for(device, (size_t)args->rows * args->vocab_size);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+#pragma omp parallel for schedule(dynamic) num_threads(threads_for(device, args))
     for (int row = 0; row < args->rows; row++)
         if (args->queries[row].token != NO_TOKEN)
             score_row(&args->scores[row], &args->queries[row], args->logits + (size_t)row * args->stride,

@@ -12,7 +12,7 @@
 /* Inlined where its shape and format are constants, so that its arrays become registers. */
 #define SPECIALISED AVX2 static inline __attribute__((always_inline))
 
-enum { REGISTER_ROWS = 4, REGISTER_OUTPUTS = 3, RUN_VECTORS = VECTOR_RUN / VECTOR_LANES };
+enum { REGISTER_ROWS = 4, REGISTER_OUTPUTS = 3, RUN_VECTORS = VECTOR_RUN / VECTOR_LANES, PREFETCH_TO_L2 = 2 };
 
 SPECIALISED __m256 load_weights(const char *weights, enum format format)
 {
@@ -41,18 +41,18 @@ SPECIALISED void multiply_tile(const struct product *product, enum format format
     size_t value_bytes = format_bytes(format);
     const float *in = product->in + first_row * columns;
     const char *weight = (const char *)product->weight + first_output * columns * value_bytes;
-    const char *ahead = weight + outputs * columns * value_bytes;
 
     __m256 sums[REGISTER_ROWS][REGISTER_OUTPUTS] = {0};
     for (size_t column = 0; column < columns; column += VECTOR_LANES) {
-        /* The processor's own prefetcher loses the thread among several short rows. */
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += value_bytes * VECTOR_LANES * outputs;
-
         __m256 weights[REGISTER_OUTPUTS];
 #pragma GCC unroll 8
-        for (int output = 0; output < outputs; output++)
-            weights[output] = load_weights(weight + (output * columns + column) * value_bytes, format);
+        for (int output = 0; output < outputs; output++) {
+            const char *values = weight + (output * columns + column) * value_bytes;
+            weights[output] = load_weights(values, format);
+            /* Few rows wait for memory, and the processor's own prefetcher starts anew at each short row. */
+            if (rows < REGISTER_ROWS)
+                __builtin_prefetch(values + outputs * columns * value_bytes, 0, PREFETCH_TO_L2);
+        }
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++) {
             __m256 inputs = _mm256_loadu_ps(in + row * columns + column);

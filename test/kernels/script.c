@@ -146,7 +146,7 @@ static void run_step(struct play *play, const struct mixer *mixer, const struct 
 {
     struct stage *stage = play->stage;
     const struct batch *batch = &play->draft->batch;
-    struct span spans[STAGE_MAX_SEGMENTS];
+    struct span spans[STAGE_MAX_SEGMENTS] = {0};
     begin_step(play, move, spans);
     write_inputs(play, mixer, &scene->in, spans);
 

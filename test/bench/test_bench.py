@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from harness import TEST_MODEL, run_deltad
 
 EXIT_CONFIGURATION = 78

@@ -20,6 +20,7 @@ TOOLS: Any = [{"type": "function", "function": {"name": "add", "parameters": {"t
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 # Twelve tokens, the same every time.
 FIXED = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+ENDLESS = {"prompt": PROMPT, "max_tokens": 10**6, "ignore_eos": True}
 # Varied enough that a stop string or a seed has something to bite on.
 VARIED = {"temperature": 20, "top_k": 0, "top_p": 1, "seed": 1, "max_tokens": 40}
 

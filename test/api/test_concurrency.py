@@ -5,12 +5,9 @@ import json
 from contextlib import ExitStack
 
 import pytest
-from api_helpers import COMPLETIONS, PROMPT, SMALL_CACHE, complete, send_without_reading
+from api_helpers import COMPLETIONS, ENDLESS, SMALL_CACHE, complete, send_without_reading
 
 from harness import TEST_MODEL, Daemon, wait_until
-
-LONG = 60_000
-ENDLESS = {"prompt": PROMPT, "max_tokens": LONG, "ignore_eos": True}
 
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 
@@ -42,17 +39,15 @@ def wait_for_empty_pools(daemon):
     assert daemon.metric("vllm:num_requests_running") == daemon.metric("vllm:num_requests_waiting") == 0
 
 
-def test_eight_streams_all_produce_a_token_before_any_finishes(daemon):
-    ended = daemon.metric("vllm:request_success_total")
-    with ExitStack() as stack:
+def test_eight_streams_all_produce_a_token_before_any_finishes(device):
+    with Daemon(TEST_MODEL, *SMALL_CACHE, "--max-num-seqs", 8, device=device) as daemon, ExitStack() as stack:
         body = {**ENDLESS, "stream": True}
         for connection in [stack.enter_context(send_without_reading(daemon, COMPLETIONS, body)) for _ in range(8)]:
             reply = stack.enter_context(http.client.HTTPResponse(connection))
             reply.begin()
             assert json.loads(reply.readline().removeprefix(b"data: "))["choices"][0]["finish_reason"] is None
-        assert daemon.metric("vllm:request_success_total") == ended
-    wait_for(daemon, "vllm:request_success_total", ended + 8)
-    wait_for_empty_pools(daemon)
+        assert daemon.metric("vllm:request_success_total") == 0
+        assert daemon.metric("vllm:num_requests_running") == 8
 
 
 @both_ways
@@ -76,7 +71,7 @@ def test_a_client_that_leaves_while_queued_never_runs(one_slot, streamed):
 def test_a_client_that_leaves_during_prefill_frees_its_sequence(one_slot, streamed):
     before, generated = complete(one_slot, logprobs=1), one_slot.metric("vllm:generation_tokens_total")
     wait_for_empty_pools(one_slot)
-    connection = send_without_reading(one_slot, COMPLETIONS, {"prompt": [5] * LONG, "stream": streamed})
+    connection = send_without_reading(one_slot, COMPLETIONS, {"prompt": [5] * 60_000, "stream": streamed})
     wait_for(one_slot, "deltad:state_slots_used", 1)
 
     hang_up(one_slot, connection)

@@ -11,8 +11,8 @@ import pytest
 from api_helpers import (
     CHAT,
     COMPLETIONS,
+    ENDLESS,
     MESSAGES,
-    PROMPT,
     SMALL_CACHE,
     VARIED,
     complete,
@@ -26,7 +26,6 @@ from api_helpers import (
 from harness import PATIENCE_SECONDS, ROOT, TEST_MODEL, Daemon, run_deltad, wait_until
 
 EXIT_CONFIGURATION = 78
-ENDLESS = {"prompt": PROMPT, "max_tokens": 16000, "ignore_eos": True}
 
 
 def read_reply(connection):

@@ -63,7 +63,9 @@ def connect(daemon: Daemon) -> socket.socket:
 def send_without_reading(daemon: Daemon, path: str, body: object) -> socket.socket:
     data = json.dumps(body).encode()
     connection = connect(daemon)
-    connection.sendall(b"POST %s HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data)) + data)
+    connection.sendall(
+        b"POST %s HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data)) + data
+    )
     return connection
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import pytest
-from api_helpers import CONTEXT
 
+from api_helpers import CONTEXT
 from harness import TEST_MODEL, Daemon
 
 

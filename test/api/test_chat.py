@@ -1,7 +1,21 @@
 """/v1/chat/completions: histories, the split of reasoning from the answer, and streams."""
 
 import pytest
-from api_helpers import CHAT, CONTEXT, FIXED, MESSAGES, NO_THINKING, TOOLS, VARIED, chat, complete, detokenize, stream, tokenize
+
+from api_helpers import (
+    CHAT,
+    CONTEXT,
+    FIXED,
+    MESSAGES,
+    NO_THINKING,
+    TOOLS,
+    VARIED,
+    chat,
+    complete,
+    detokenize,
+    stream,
+    tokenize,
+)
 
 
 def prompt_of(daemon, **fields):
@@ -20,7 +34,9 @@ def test_the_official_client_reads_a_reply(daemon):
 
 def test_reasoning_is_split_from_the_answer_at_its_closing_token(daemon):
     closing = tokenize(daemon, prompt="</think>")[0]
-    replies = (chat(daemon, **VARIED | {"seed": seed, "max_tokens": 200}, skip_special_tokens=False) for seed in range(99))
+    replies = (
+        chat(daemon, **VARIED | {"seed": seed, "max_tokens": 200}, skip_special_tokens=False) for seed in range(99)
+    )
     reply = next(reply for reply in replies if closing in reply["choices"][0]["token_ids"][1:-9])
     tokens, message = reply["choices"][0]["token_ids"], reply["choices"][0]["message"]
     end = tokens.index(closing)
@@ -46,7 +62,9 @@ def test_a_stream_adds_up_to_the_whole_reply(daemon, fields):
     request = {"model": "tiny", "messages": MESSAGES, "logprobs": True, "top_logprobs": 2}
     request["extra_body"] = {**FIXED, "max_tokens": 40, **fields}
     whole = daemon.client.chat.completions.create(**request)
-    *chunks, last = daemon.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    *chunks, last = daemon.client.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
     choices, expected = [chunk.choices[0] for chunk in chunks], whole.choices[0]
 
     for name in ("content", "reasoning", "reasoning_content"):

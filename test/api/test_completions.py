@@ -5,6 +5,7 @@ import math
 from decimal import Decimal
 
 import pytest
+
 from api_helpers import COMPLETIONS, CONTEXT, FIXED, PROMPT, VARIED, VOCAB_SIZE, complete, detokenize, stream, tokenize
 
 
@@ -115,7 +116,9 @@ def test_logprobs_list_the_likeliest_tokens_and_the_chosen_one(daemon):
     choice = complete(daemon, **VARIED, logprobs=3, return_tokens_as_token_ids=True)
     logprobs = choice["logprobs"]
     assert logprobs["tokens"] == [f"token_id:{token}" for token in choice["token_ids"]]
-    for token, logprob, top in zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True):
+    for token, logprob, top in zip(
+        logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True
+    ):
         assert top[token] == logprob
         assert len(top) in (3, 4)
         assert list(top.values()) == sorted(top.values(), reverse=True)

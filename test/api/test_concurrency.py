@@ -5,8 +5,8 @@ import json
 from contextlib import ExitStack
 
 import pytest
-from api_helpers import COMPLETIONS, ENDLESS, SMALL_CACHE, complete, send_without_reading
 
+from api_helpers import COMPLETIONS, ENDLESS, SMALL_CACHE, complete, send_without_reading
 from harness import TEST_MODEL, Daemon, wait_until
 
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])

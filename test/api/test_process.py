@@ -8,6 +8,7 @@ import socket
 from contextlib import ExitStack
 
 import pytest
+
 from api_helpers import (
     CHAT,
     COMPLETIONS,
@@ -22,7 +23,6 @@ from api_helpers import (
     send_without_reading,
     tokenize,
 )
-
 from harness import PATIENCE_SECONDS, ROOT, TEST_MODEL, Daemon, run_deltad, wait_until
 
 EXIT_CONFIGURATION = 78
@@ -97,7 +97,10 @@ def test_the_logged_example_request_works(daemon):
 
 @pytest.mark.parametrize(
     ("config", "meaning"),
-    [(None, {"temperature": 1, "top_p": 0.95, "top_k": 20}), ({"temperature": 9, "top_k": 99}, {"temperature": 9, "top_p": 0.95, "top_k": 99})],
+    [
+        (None, {"temperature": 1, "top_p": 0.95, "top_k": 20}),
+        ({"temperature": 9, "top_k": 99}, {"temperature": 9, "top_p": 0.95, "top_k": 99}),
+    ],
     ids=["the family's", "the checkpoint's"],
 )
 def test_sampling_defaults(device, tmp_path, config, meaning):
@@ -155,7 +158,9 @@ def test_a_signal_ends_open_requests_with_an_error_and_exits_cleanly(device, sto
 def test_a_step_past_its_deadline_fails_the_request_and_the_process(device, streamed):
     with Daemon(TEST_MODEL, *SMALL_CACHE, "--step-timeout", 1e-6, device=device) as daemon:
         daemon.expected_status = 1
-        status, reply = daemon.request(COMPLETIONS, {**ENDLESS, "prompt": [5] * 500, "max_tokens": 99, "stream": streamed})
+        status, reply = daemon.request(
+            COMPLETIONS, {**ENDLESS, "prompt": [5] * 500, "max_tokens": 99, "stream": streamed}
+        )
         error = (parse_events(reply)[-1] if streamed else json.loads(reply))["error"]
         assert (status, error["type"]) == (200 if streamed else 500, "server_error")
         assert b'"finish_reason":"' not in reply

@@ -5,6 +5,7 @@ import json
 
 import openai
 import pytest
+
 from api_helpers import CHAT, COMPLETIONS, CONTEXT, FIXED, MESSAGES, PROMPT, TOOLS, VOCAB_SIZE, complete, connect
 
 MAX_BODY_BYTES = 16 << 20
@@ -118,7 +119,9 @@ def test_a_malformed_request_names_its_cause(refused, path, fields, cause):
     assert cause in refused(path, {**VALID[path], **fields})["message"]
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"{} x", b'{"prompt": "\xff"}', b"[" * 5000], ids=lambda body: body[:9])
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"{} x", b'{"prompt": "\xff"}', b"[" * 5000], ids=lambda body: body[:9]
+)
 def test_a_body_that_is_no_json_object_is_refused(refused, body):
     assert "JSON" in refused(COMPLETIONS, body)["message"]
 
@@ -164,7 +167,9 @@ def test_a_chunked_body_with_a_byte_order_mark_is_read_whatever_its_content_type
     connection.close()
 
 
-@pytest.mark.parametrize("sent", [b"\0\1\2 nonsense\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nContent-Length: 99\r\n\r\n{"])
+@pytest.mark.parametrize(
+    "sent", [b"\0\1\2 nonsense\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nContent-Length: 99\r\n\r\n{"]
+)
 def test_broken_http_harms_nothing(daemon, sent):
     before = complete(daemon)
     with connect(daemon) as connection:

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from api_helpers import COMPLETIONS, CONTEXT, FIXED, MESSAGES, NO_THINKING, PROMPT, TOOLS, detokenize, tokenize
 
+from api_helpers import COMPLETIONS, CONTEXT, FIXED, MESSAGES, NO_THINKING, PROMPT, TOOLS, detokenize, tokenize
 from harness import TEST_MODEL
 
 
@@ -13,7 +13,7 @@ def test_models_lists_every_name_with_its_root_and_context(daemon):
     assert listed == [("tiny", str(TEST_MODEL), CONTEXT), ("alias", str(TEST_MODEL), CONTEXT)]
 
 
-@pytest.mark.parametrize("text", ["", PROMPT, "<|im_start|>привет 🙂\r\n\t\"\\", "before\0after", "long " * CONTEXT])
+@pytest.mark.parametrize("text", ["", PROMPT, '<|im_start|>привет 🙂\r\n\t"\\', "before\0after", "long " * CONTEXT])
 def test_detokenize_undoes_tokenize(daemon, text):
     reply = daemon.post("/tokenize", {"model": "tiny", "prompt": text, "add_special_tokens": False})
     assert reply == {"count": len(reply["tokens"]), "max_model_len": CONTEXT, "tokens": reply["tokens"]}

@@ -17,6 +17,8 @@ import openai
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("DELTAD_BINARY", ROOT / "build" / "deltad")).resolve()
 TEST_MODEL = ROOT / "test" / "models" / "tiny"
+MODEL_DATA = Path(os.environ.get("DELTAD_MODEL_DATA", ROOT.parent / "shared" / "model-data"))
+PAGE_TOKENS = 64
 PATIENCE_SECONDS = 300
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import signal
 import socket
@@ -24,8 +25,6 @@ from api_helpers import (
     tokenize,
 )
 from harness import PATIENCE_SECONDS, ROOT, TEST_MODEL, Daemon, run_deltad, wait_until
-
-EXIT_CONFIGURATION = 78
 
 
 def read_reply(connection):
@@ -63,7 +62,7 @@ def test_help_and_the_manual_list_the_same_flags():
 )
 def test_a_configuration_error_names_its_cause_and_has_its_own_status(arguments, cause):
     result = run_deltad(*arguments)
-    assert result.returncode == EXIT_CONFIGURATION
+    assert result.returncode == os.EX_CONFIG
     assert cause in result.stderr
 
 
@@ -134,7 +133,7 @@ def test_the_end_of_a_turn_stops_a_checkpoint_that_does_not_list_it(device, tmp_
 
 def test_a_wrong_generation_config_stops_start_up(tmp_path):
     result = run_deltad(copy_test_model(tmp_path, {"top_p": 7}), "--port", 0)
-    assert result.returncode == EXIT_CONFIGURATION
+    assert result.returncode == os.EX_CONFIG
     assert "generation_config.json: 'top_p'" in result.stderr
 
 

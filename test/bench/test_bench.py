@@ -1,12 +1,11 @@
 """`deltad bench` on the test model's shape: that it runs, and that its figures follow from each other."""
 
 import json
+import os
 
 import pytest
 
 from harness import TEST_MODEL, run_deltad
-
-EXIT_CONFIGURATION = 78
 
 # The test model: width 128, a vocabulary of 1,024, three DeltaNet layers and one attention layer.
 HEAD = 1024 * 128
@@ -90,7 +89,7 @@ def test_the_standard_set_prints_a_table_and_skips_what_does_not_fit():
 
 def test_work_that_was_asked_for_and_does_not_fit_fails():
     done = bench(TEST_MODEL, "--decode", "1x200", "--max-model-len", 128)
-    assert done.returncode == EXIT_CONFIGURATION
+    assert done.returncode == os.EX_CONFIG
     assert "the engine has 128" in done.stdout
 
 
@@ -107,5 +106,5 @@ def test_work_that_was_asked_for_and_does_not_fit_fails():
 )
 def test_a_wrong_argument_is_named(arguments, cause):
     done = bench(*arguments)
-    assert done.returncode == EXIT_CONFIGURATION
+    assert done.returncode == os.EX_CONFIG
     assert cause in done.stderr

@@ -1,17 +1,13 @@
 """Conversations through a chat template, against jinja2 on the same template."""
 
 import json
-import os
 import random
 import struct
-from pathlib import Path
 
 import pytest
 
-from harness import ROOT, TEST_MODEL
+from harness import MODEL_DATA, TEST_MODEL
 from rendering import Outcome, ours, reference
-
-MODEL_DATA = Path(os.environ.get("DELTAD_MODEL_DATA", ROOT.parent / "shared" / "model-data"))
 
 PUBLISHED = ["Qwen3.5-2B-and-smaller", "Qwen3.5-4B-and-larger", "Qwen3.6", "Qwen3.8"]
 TEXTS = [

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from checkpoints import PUBLISHED_SHAPES
-from harness import TEST_MODEL, Daemon
+from harness import PAGE_TOKENS, TEST_MODEL, Daemon
 from recall import STREAMS, check_every_stream_recalls_its_code
 from runs import TOP_LOGPROBS, all_at_once, complete, rms_difference
 from seeded import edge_lengths, random_tokens
@@ -21,7 +21,6 @@ pytestmark = pytest.mark.gpu
 AGREEMENT = 2.0
 FULL_SHAPE_BOUND = 1.25
 PRECISIONS = ("float32", "bfloat16")
-PAGE_TOKENS = 64
 CHUNK_TOKENS = 256
 GRAPHS_ON_AND_OFF = {"graphs": [], "eager": ["--enforce-eager"]}
 

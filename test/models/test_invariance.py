@@ -2,11 +2,10 @@
 
 import pytest
 
-from harness import Daemon
+from harness import PAGE_TOKENS, Daemon
 from runs import TOP_LOGPROBS, all_at_once, complete
 from seeded import DEFAULT_MODEL, TOLERANCE, edge_lengths, load_expected, random_tokens
 
-PAGE_TOKENS = 64
 CHUNK_TOKENS = 128
 
 

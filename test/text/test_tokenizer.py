@@ -1,7 +1,6 @@
 """Our tokens against the `tokenizers` package, with the test model's merges and with the published ones."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -11,10 +10,9 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 
-from harness import BINARY, PATIENCE_SECONDS, ROOT, TEST_MODEL
+from harness import BINARY, MODEL_DATA, PATIENCE_SECONDS, ROOT, TEST_MODEL
 
 ENCODE = BINARY.parent / "test" / "text" / "encode"
-MODEL_DATA = Path(os.environ.get("DELTAD_MODEL_DATA", ROOT.parent / "shared" / "model-data"))
 PUBLISHED_BASE_TOKENS = 248044
 WHITESPACE = "\t\n\v\f\r \x1c\x1f\x85\xa0\u1680\u180e\u2003\u200b\u2028\u2029\u202f\u205f\u3000\ufeff"
 

@@ -29,6 +29,7 @@ run_program() {
 }
 
 (($#)) || complain "no test programs were named"
+[[ -e /proc/self/exe ]] || complain "Criterion finds no tests unless /proc is mounted: mount -t proc proc /proc"
 failed=()
 for program in "$@"; do
     echo "$program"

@@ -14,12 +14,13 @@ struct jinja_template {
 
 struct jinja_template *jinja_parse(const char *source, size_t length, struct error *err)
 {
+    const struct text text = {source, length};
     struct task *task = task_new(err);
     if (setjmp(task->on_failure)) {
         task_free(task);
         return NULL;
     }
-    struct jinja_template parsed = {task, parse_template(task, (struct text){source, length})};
+    struct jinja_template parsed = {task, parse_template(task, text)};
     return memory_copy(&parsed, 1, sizeof parsed);
 }
 

@@ -9,7 +9,7 @@
 #include "engine/base/memory.h"
 
 /* Far above any real model, and low enough that no size computed from them overflows. */
-enum { MAX_HIDDEN = 1 << 16, MAX_FFN = 1 << 18, MAX_VOCAB = 1 << 22, MAX_HEADS = 512, MAX_POSITIONS = 1 << 24 };
+enum { MAX_WIDTH = 1 << 16, MAX_FFN = 1 << 18, MAX_VOCAB = 1 << 22, MAX_HEADS = 512, MAX_POSITIONS = 1 << 24 };
 
 /* What transformers assumes where a key is absent. */
 enum { DEFAULT_ATTENTION_INTERVAL = 4 };
@@ -80,7 +80,7 @@ static bool check_head_sizes(const cJSON *text, struct error *err)
     };
     for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++) {
         int size = 0;
-        if (!read_count(text, fixed[i].key, MAX_HIDDEN, &size, err))
+        if (!read_count(text, fixed[i].key, MAX_WIDTH, &size, err))
             return false;
         if (size != fixed[i].size)
             return error_set(err, ERROR_UNSUPPORTED, "%s is %d, and only %d is supported", fixed[i].key, size,
@@ -105,7 +105,7 @@ static bool check_variants(const cJSON *text, struct error *err)
 static bool read_sizes(struct config *config, const cJSON *text, struct error *err)
 {
     return read_count(text, "num_hidden_layers", CONFIG_MAX_LAYERS, &config->layer_count, err) &&
-           read_count(text, "hidden_size", MAX_HIDDEN, &config->hidden, err) &&
+           read_count(text, "hidden_size", MAX_WIDTH, &config->hidden, err) &&
            read_count(text, "intermediate_size", MAX_FFN, &config->ffn, err) &&
            read_count(text, "vocab_size", MAX_VOCAB, &config->vocab_size, err) &&
            read_count(text, "max_position_embeddings", MAX_POSITIONS, &config->max_positions, err) &&
@@ -117,6 +117,9 @@ static bool read_sizes(struct config *config, const cJSON *text, struct error *e
 
 static bool check_sizes(const struct config *config, struct error *err)
 {
+    if (config->hidden > CONFIG_MAX_HIDDEN)
+        return error_set(err, ERROR_UNSUPPORTED, "hidden_size is %d, and at most %d is supported", config->hidden,
+                         CONFIG_MAX_HIDDEN);
     if (config->hidden % CONFIG_WIDTH_MULTIPLE || config->ffn % CONFIG_WIDTH_MULTIPLE)
         return error_set(err, ERROR_UNSUPPORTED, "hidden_size (%d) and intermediate_size (%d) must be multiples of %d",
                          config->hidden, config->ffn, CONFIG_WIDTH_MULTIPLE);

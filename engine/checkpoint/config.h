@@ -8,6 +8,7 @@
 
 enum {
     CONFIG_MAX_LAYERS = 256,
+    CONFIG_MAX_HIDDEN = 8192,  /* the widest row that the CUDA norm holds in registers */
     CONFIG_WIDTH_MULTIPLE = 8, /* of the columns of every matrix */
 };
 

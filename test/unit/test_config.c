@@ -126,6 +126,7 @@ Test(config, what_cannot_run_is_refused_by_name)
         {"{\"hidden_size\": null}", "hidden_size is missing"},
         {"{\"hidden_size\": 0}", "hidden_size"},
         {"{\"hidden_size\": 36}", "hidden_size (36)"},
+        {"{\"hidden_size\": 8200}", "hidden_size is 8200, and at most 8192"},
         {"{\"intermediate_size\": 48.5}", "intermediate_size"},
         {"{\"vocab_size\": 1e30}", "vocab_size"},
         {"{\"num_hidden_layers\": 100000}", "num_hidden_layers"},
@@ -141,6 +142,11 @@ Test(config, what_cannot_run_is_refused_by_name)
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         assert_refused(changed_config(cases[i][0]), cases[i][1]);
     assert_refused(cJSON_CreateArray(), "model_type");
+}
+
+Test(config, the_widest_published_hidden_size_is_accepted)
+{
+    cr_assert_eq(accepted(changed_config("{\"hidden_size\": 8192}")).hidden, 8192);
 }
 
 Test(config, errors_name_the_file, .fini = model_folder_remove)

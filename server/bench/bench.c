@@ -157,17 +157,32 @@ static bool parse(const struct setting_group *groups, int argc, char **argv, str
     return ok;
 }
 
+/* A copy of the engine's flags, less the choice of weights: here they are always seeded. */
+static struct setting *seeded_engine_settings(void)
+{
+    size_t count = 0;
+    while (engine_settings[count].name)
+        count++;
+    struct setting *table = memory_new(count + 1, sizeof *table), *next = table;
+    for (size_t i = 0; i < count; i++)
+        if (engine_settings[i].offset != offsetof(struct engine_options, dummy_weights))
+            *next++ = engine_settings[i];
+    return table;
+}
+
 int bench_main(int argc, char **argv)
 {
     struct bench_options options = {0};
+    struct setting *engine_table = seeded_engine_settings();
     const struct setting_group groups[] = {
-        {"Bench", bench_settings, &options}, {"Engine", engine_settings, &options.engine}, {0}};
-    if (settings_ask_for_help(argc, argv)) {
-        settings_print_help(USAGE, groups);
-        return EXIT_SUCCESS;
-    }
+        {"Bench", bench_settings, &options}, {"Engine", engine_table, &options.engine}, {0}};
     struct error err;
-    bool ok = parse(groups, argc, argv, &err) && run_models(&options, &err);
+    bool ok = true;
+    if (settings_ask_for_help(argc, argv))
+        settings_print_help(USAGE, groups);
+    else
+        ok = parse(groups, argc, argv, &err) && run_models(&options, &err);
+    free(engine_table);
     free(options.models.items);
     return ok ? EXIT_SUCCESS : settings_report_failure(&err);
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "engine/base/log.h"
+#include "engine/checkpoint/check.h"
 #include "server/api/api.h"
 #include "server/hub/hub.h"
 #include "server/settings.h"
@@ -94,7 +95,7 @@ static bool serve_until_stopped(const struct served_model *model, const struct l
 static bool load_and_serve(const struct serve_settings *settings, const struct listener *listener, struct error *err)
 {
     char *folder =
-        hub_resolve(settings->model, settings->engine.dummy_weights ? HUB_WITHOUT_WEIGHTS : HUB_WHOLE_MODEL, err);
+        hub_resolve(settings->model, settings->engine.dummy_weights ? HUB_WITHOUT_WEIGHTS : HUB_RUNNABLE_MODEL, err);
     if (!folder)
         return false;
 
@@ -106,7 +107,8 @@ static bool load_and_serve(const struct serve_settings *settings, const struct l
         .engine = settings->engine,
     };
     options.engine.folder = folder;
-    struct served_model *model = served_model_open(&options, err);
+    /* Before the tokenizer is read, whose faults would be mere symptoms of another family or format. */
+    struct served_model *model = checkpoint_check(folder, err) ? served_model_open(&options, err) : NULL;
     bool served = model && serve_until_stopped(model, listener, err);
     if (model)
         served_model_close(model);

@@ -4,9 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 #include "engine/base/json.h"
 #include "engine/base/memory.h"
+#include "engine/checkpoint/check.h"
 
 /* Far above any real model, and low enough that no size computed from them overflows. */
 enum { MAX_WIDTH = 1 << 16, MAX_FFN = 1 << 18, MAX_VOCAB = 1 << 22, MAX_HEADS = 512, MAX_POSITIONS = 1 << 24 };
@@ -230,16 +232,32 @@ bool config_from_json(struct config *config, const cJSON *root, struct error *er
            read_layers(config, text, err) && read_rope(config, text, err) && read_options(config, root, text, err);
 }
 
-bool config_read(struct config *config, const char *folder, struct error *err)
+static bool check_is_folder(const char *folder, struct error *err)
 {
     const char *extension = strrchr(folder, '.');
     if (extension && strcasecmp(extension, ".gguf") == 0)
         return error_set(err, ERROR_UNSUPPORTED, "%s: GGUF files are not supported yet; use a safetensors checkpoint",
                          folder);
+    struct stat status;
+    if (stat(folder, &status) == 0 && !S_ISDIR(status.st_mode))
+        return error_set(err, ERROR_INVALID, "%s is a file; name the checkpoint's folder", folder);
+    return true;
+}
+
+bool config_read(struct config *config, const char *folder, struct error *err)
+{
+    if (!check_is_folder(folder, err))
+        return false;
     char *path = string_format("%s/config.json", folder);
     cJSON *root = json_parse_file(path, err);
     bool ok = root && (config_from_json(config, root, err) || error_wrap(err, "%s", path));
     cJSON_Delete(root);
     free(path);
     return ok;
+}
+
+bool checkpoint_check(const char *folder, struct error *err)
+{
+    struct config config;
+    return config_read(&config, folder, err);
 }

@@ -4,11 +4,12 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <unistd.h>
 
 #include "engine/base/json.h"
 #include "engine/base/log.h"
 #include "engine/base/memory.h"
+#include "engine/checkpoint/check.h"
 #include "server/hub/cache.h"
 #include "server/hub/transfer.h"
 
@@ -144,9 +145,19 @@ static bool need_weights(struct pull *pull, struct error *err)
     return provided;
 }
 
+static bool worth_downloading(const struct pull *pull, struct error *err)
+{
+    if (pull->files != HUB_RUNNABLE_MODEL || !pull->listing)
+        return true;
+    char *snapshot = hub_cache_snapshot(&pull->cache);
+    bool runs = checkpoint_check(snapshot, err);
+    free(snapshot);
+    return runs;
+}
+
 static bool provide_files(struct pull *pull, struct error *err)
 {
-    return need(pull, "config.json", err) && need(pull, "tokenizer.json", err) &&
+    return need(pull, "config.json", err) && worth_downloading(pull, err) && need(pull, "tokenizer.json", err) &&
            want(pull, "tokenizer_config.json", err) && want(pull, "generation_config.json", err) &&
            want(pull, "chat_template.jinja", err) && (pull->files == HUB_WITHOUT_WEIGHTS || need_weights(pull, err));
 }
@@ -204,8 +215,7 @@ static bool provide(struct pull *pull, struct error *err)
 
 char *hub_resolve(const char *model, enum hub_files files, struct error *err)
 {
-    struct stat status;
-    if (stat(model, &status) == 0 && S_ISDIR(status.st_mode))
+    if (access(model, F_OK) == 0)
         return string_copy(model);
 
     struct pull pull = {.repository = model, .files = files};

@@ -57,13 +57,28 @@ def test_help_and_the_manual_list_the_same_flags():
         ([TEST_MODEL, "--gpu-memory-utilization", "nan"], "--gpu-memory-utilization: nan is not between"),
         ([TEST_MODEL, "--device", "tpu"], "--device: 'tpu' is not one of auto|cuda|cpu"),
         ([TEST_MODEL, "--enforce-eager=no"], "--enforce-eager: takes no value"),
-        (["--model", ROOT / "docs", "--port", 0], "tokenizer.json"),
+        (["--model", ROOT / "docs", "--port", 0], "config.json"),
+        ([TEST_MODEL / "config.json", "--port", 0], "is a file; name the checkpoint's folder"),
     ],
 )
 def test_a_configuration_error_names_its_cause_and_has_its_own_status(arguments, cause):
     result = run_deltad(*arguments)
     assert result.returncode == os.EX_CONFIG
     assert cause in result.stderr
+
+
+def test_a_gguf_file_is_refused_as_such(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    result = run_deltad(tmp_path / "model.gguf", "--port", 0)
+    assert result.returncode == os.EX_CONFIG
+    assert "GGUF files are not supported yet" in result.stderr
+
+
+def test_another_family_is_refused_as_such_and_not_for_its_tokenizer(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    result = run_deltad(tmp_path, "--port", 0)
+    assert result.returncode == os.EX_CONFIG
+    assert "'llama' is another family" in result.stderr
 
 
 def test_a_port_in_use_is_reported():

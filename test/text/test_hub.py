@@ -13,7 +13,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from harness import BINARY, PATIENCE_SECONDS
+from harness import BINARY, PATIENCE_SECONDS, TEST_MODEL, Daemon, run_deltad
 from mock_hub import REPOSITORY, MockHub
 
 RESOLVE = BINARY.parent / "test" / "text" / "resolve"
@@ -211,3 +211,36 @@ def test_offline_names_the_missing_file_and_asks_nobody(hub, resolve):
 def test_a_cache_that_cannot_be_written_is_named(cache, resolve):
     cache.parent.write_text("a file where a folder should be")
     assert_fails(resolve(), f"cannot create {cache}: Not a directory")
+
+
+@pytest.fixture
+def daemons_use_the_mock(hub, cache, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.front.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+
+
+@pytest.mark.usefixtures("daemons_use_the_mock")
+def test_a_hub_name_is_downloaded_and_served_under_that_name(hub):
+    hub.files = files_in(TEST_MODEL)
+    with Daemon(REPOSITORY) as daemon:
+        reply = daemon.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "top_k": 1})
+    assert (reply["model"], reply["choices"][0]["message"]["content"]) == (REPOSITORY, "Hello! I am a test model.")
+
+
+@pytest.mark.usefixtures("daemons_use_the_mock")
+def test_serving_downloads_no_weights_for_a_model_that_cannot_run(hub):
+    hub.files["config.json"] = b'{"model_type": "qwen3_5_moe"}'
+    result = run_deltad(REPOSITORY, "--port", 0)
+    assert result.returncode == os.EX_CONFIG
+    assert "mixture of experts" in result.stderr
+    assert hub.storage.requests == []
+
+
+def test_a_file_that_looks_like_a_hub_name_is_not_asked_of_the_hub(hub, resolve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    Path("models/model.gguf").touch()
+    assert folder_of(resolve(model="models/model.gguf")) == Path("models/model.gguf")
+    assert hub.front.requests == []

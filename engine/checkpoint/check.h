@@ -1,0 +1,7 @@
+/* What can be told of a checkpoint before its weights are at hand. Any thread. */
+#pragma once
+
+#include "engine/base/error.h"
+
+/* Refuses what the engine would refuse for its config.json, and a path that is no folder. */
+bool checkpoint_check(const char *folder, struct error *err);

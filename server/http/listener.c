@@ -7,15 +7,26 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+/* Reuse lets a restart take a port whose old connections linger. It also lets another program take a port that is
+ * bound and not yet listening, so it is allowed as late as possible. */
+static bool allow_reuse(int descriptor)
+{
+    const int on = 1;
+    return setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0;
+}
+
+static bool bind_to(int descriptor, const struct addrinfo *address)
+{
+    return bind(descriptor, address->ai_addr, address->ai_addrlen) == 0;
+}
+
 /* -1 with errno set on failure. */
 static int bind_socket(const struct addrinfo *address)
 {
     int descriptor = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (descriptor < 0)
         return -1;
-    const int on = 1;
-    setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (bind(descriptor, address->ai_addr, address->ai_addrlen) == 0)
+    if (bind_to(descriptor, address) || (allow_reuse(descriptor) && bind_to(descriptor, address)))
         return descriptor;
     int cause = errno;
     close(descriptor);
@@ -58,7 +69,7 @@ bool listener_bind(struct listener *listener, const char *host, int port, struct
 
 bool listener_listen(const struct listener *listener, struct error *err)
 {
-    return listen(listener->socket, SOMAXCONN) == 0 ||
+    return (allow_reuse(listener->socket) && listen(listener->socket, SOMAXCONN) == 0) ||
            error_set(err, ERROR_SYSTEM, "cannot listen on %s: %m", listener->url);
 }
 

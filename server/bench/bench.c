@@ -6,10 +6,12 @@
 #include <unistd.h>
 
 #include "engine/base/memory.h"
+#include "server/bench/load/load.h"
 #include "server/bench/report.h"
 
 static const char USAGE[] =
     "Usage: deltad bench MODEL... [flags]   measure the engine against the limits of its device\n"
+    "       deltad bench serve --url URL    put an OpenAI-compatible server under load\n"
     "\n"
     "Weights are always seeded. Without --decode or --prefill, a standard set for the device is run.";
 
@@ -172,6 +174,9 @@ static struct setting *seeded_engine_settings(void)
 
 int bench_main(int argc, char **argv)
 {
+    if (argc > 1 && strcmp(argv[1], "serve") == 0)
+        return load_main(argc - 1, argv + 1);
+
     struct bench_options options = {0};
     struct setting *engine_table = seeded_engine_settings();
     const struct setting_group groups[] = {

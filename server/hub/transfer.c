@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "engine/base/memory.h"
-#include "server/hub/progress.h"
+#include "server/progress.h"
 
 enum { MAX_REDIRECTS = 10, CONNECT_SECONDS = 15, STALL_SECONDS = 120 };
 enum {
@@ -158,7 +158,8 @@ bool hub_client_describe(struct hub_client *client, const char *path, struct hub
 
 bool hub_client_get(struct hub_client *client, const char *path, FILE *out, const char *label, struct error *err)
 {
-    struct request request = {.client = client, .out = out, .progress = progress_start(label)};
+    static const struct progress_unit megabytes = {"MB", 1e6, 1};
+    struct request request = {.client = client, .out = out, .progress = progress_start(label, &megabytes)};
     bool answered = perform(&request, path, err);
     progress_finish(&request.progress);
     return answered;

@@ -15,6 +15,8 @@
 /* Seconds. On a CPU, one step of a large model can take many minutes. */
 enum { DEFAULT_STEP_TIMEOUT = 60, DEFAULT_SYNCHRONOUS_STEP_TIMEOUT = 3600 };
 
+static const struct timespec TRANSFER_POLL_INTERVAL = {.tv_nsec = 100000};
+
 static const struct error shutting_down = {ERROR_UNAVAILABLE, "the engine is shutting down"};
 
 /* All that threads share. The lock is never held while a step is planned or run. */
@@ -44,7 +46,8 @@ struct engine {
     /* The engine thread's own. */
     struct scheduler *scheduler;
     struct event_list unposted;
-    double deadline; /* of the oldest step in flight */
+    double waiting_since; /* for the oldest step in flight, or else for a transfer */
+    uint64_t transfers_done;
     struct error failure;
 };
 
@@ -91,16 +94,16 @@ static void post_progress(struct engine *engine)
         pthread_cond_broadcast(&mailbox->for_callers);
 }
 
-static void restart_deadline(struct engine *engine)
+static double deadline(const struct engine *engine)
 {
-    engine->deadline = clock_now() + engine->setup.step_timeout;
+    return engine->waiting_since + engine->setup.step_timeout;
 }
 
 static void enqueue_step(struct engine *engine, const struct step *step)
 {
     struct executor *executor = engine->setup.executor;
     if (scheduler_steps_in_flight(engine->scheduler) == 1)
-        restart_deadline(engine);
+        engine->waiting_since = clock_now();
     executor->forward(executor, step);
     executor->finish(executor, step);
 }
@@ -109,15 +112,39 @@ static bool collect_step(struct engine *engine)
 {
     struct executor *executor = engine->setup.executor;
     struct step_result result;
-    if (!executor->collect(executor, engine->deadline, &result, &engine->failure))
+    if (!executor->collect(executor, deadline(engine), &result, &engine->failure))
         return false;
     /* A synchronous step cannot be abandoned, so it is judged once it is over. */
-    if (executor->synchronous && clock_now() > engine->deadline)
+    if (executor->synchronous && clock_now() > deadline(engine))
         return error_set(&engine->failure, ERROR_DEVICE, "a step ran past its deadline of %g s",
                          engine->setup.step_timeout);
-    restart_deadline(engine);
-    scheduler_complete(engine->scheduler, &result);
+    double started = engine->waiting_since;
+    engine->waiting_since = clock_now();
+    scheduler_complete(engine->scheduler, &result, engine->waiting_since - started);
     post_progress(engine);
+    return true;
+}
+
+static bool poll_transfers(struct engine *engine)
+{
+    struct executor *executor = engine->setup.executor;
+    uint64_t done;
+    if (!executor->poll_transfers(executor, &done, &engine->failure))
+        return false;
+    if (done != engine->transfers_done && !scheduler_steps_in_flight(engine->scheduler))
+        engine->waiting_since = clock_now();
+    engine->transfers_done = done;
+    scheduler_finish_transfers(engine->scheduler, done);
+    return true;
+}
+
+/* When nothing but a transfer is under way. The nap is short, so a new request hardly waits. */
+static bool await_transfers(struct engine *engine)
+{
+    if (clock_now() > deadline(engine))
+        return error_set(&engine->failure, ERROR_DEVICE, "a copy to or from host memory ran past its deadline of %g s",
+                         engine->setup.step_timeout);
+    nanosleep(&TRANSFER_POLL_INTERVAL, NULL);
     return true;
 }
 
@@ -126,6 +153,8 @@ static bool serve(struct engine *engine)
 {
     int depth = engine->setup.executor->synchronous ? 1 : STEPS_IN_FLIGHT;
     while (read_mailbox(engine)) {
+        if (!poll_transfers(engine))
+            return false;
         const struct step *step = scheduler_plan(engine->scheduler);
         post_progress(engine);
         if (step)
@@ -133,6 +162,8 @@ static bool serve(struct engine *engine)
         int in_flight = scheduler_steps_in_flight(engine->scheduler);
         bool may_plan_ahead = step && in_flight < depth;
         if (in_flight && !may_plan_ahead && !collect_step(engine))
+            return false;
+        if (!in_flight && !scheduler_idle(engine->scheduler) && !await_transfers(engine))
             return false;
     }
     return true;
@@ -189,6 +220,9 @@ static struct engine *engine_new(const struct engine_setup *setup)
         .slots = executor->slots,
         .pages = executor->blocks,
         .page_tokens = PAGE_TOKENS,
+        .host_blocks = executor->host_blocks,
+        .block_bytes = executor->block_bytes,
+        .prefix_caching = executor->limits.snapshot_blocks > 0,
     };
     engine->scheduler = scheduler_new(executor, &engine->unposted);
     pthread_mutex_init(&engine->mailbox.lock, NULL);
@@ -229,19 +263,40 @@ const struct engine_info *engine_info(const struct engine *engine)
     return &engine->info;
 }
 
+static void free_sequences(struct sequence_list *list)
+{
+    struct sequence *next = TAILQ_FIRST(list);
+    while (next) {
+        struct sequence *sequence = next;
+        next = TAILQ_NEXT(sequence, link);
+        sequence_free(sequence);
+    }
+}
+
 bool engine_submit(struct engine *engine, const struct engine_request *request, struct error *err)
 {
+    return engine_submit_together(engine, request, 1, err);
+}
+
+bool engine_submit_together(struct engine *engine, const struct engine_request *requests, int count, struct error *err)
+{
     struct mailbox *mailbox = &engine->mailbox;
-    struct sequence *sequence = sequence_new(request, engine->setup.executor, err);
-    if (!sequence)
-        return false;
+    struct sequence_list sequences = TAILQ_HEAD_INITIALIZER(sequences);
+    for (int i = 0; i < count; i++) {
+        struct sequence *sequence = sequence_new(&requests[i], engine->setup.executor, err);
+        if (!sequence) {
+            free_sequences(&sequences);
+            return false;
+        }
+        TAILQ_INSERT_TAIL(&sequences, sequence, link);
+    }
 
     pthread_mutex_lock(&mailbox->lock);
     bool open = !mailbox->closed;
     const struct error *failure = mailbox->failure;
     if (open) {
-        TAILQ_INSERT_TAIL(&mailbox->arrivals, sequence, link);
-        mailbox->arrival_count++;
+        TAILQ_CONCAT(&mailbox->arrivals, &sequences, link);
+        mailbox->arrival_count += count;
     }
     pthread_mutex_unlock(&mailbox->lock);
     if (open) {
@@ -249,7 +304,7 @@ bool engine_submit(struct engine *engine, const struct engine_request *request, 
         return true;
     }
 
-    sequence_free(sequence);
+    free_sequences(&sequences);
     if (failure)
         return error_set(err, ERROR_UNAVAILABLE, "the engine has stopped: %s", failure->message);
     *err = shutting_down;

@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "engine/base/buffer.h"
 #include "engine/base/error.h"
 
 struct engine;
@@ -21,9 +22,12 @@ struct engine_options {
     int max_num_seqs;
     int max_num_batched_tokens;
     double gpu_memory_utilization;
-    size_t cache_bytes;  /* KV pages and state slots together, in place of what the utilization leaves */
+    size_t cache_bytes;  /* KV pages, snapshots and state slots together, in place of what the utilization leaves */
     bool enforce_eager;  /* replay no graphs */
     double step_timeout; /* seconds */
+    bool no_prefix_caching;
+    bool no_host_tier;
+    size_t host_tier_bytes;
 };
 
 /* Fixed once the engine is open. */
@@ -32,7 +36,10 @@ struct engine_info {
     int vocab_size;
     int context_len;
     int slots;
-    int pages, page_tokens;
+    int pages, page_tokens; /* a page takes one block; snapshots share the same blocks */
+    int host_blocks;
+    size_t block_bytes;
+    bool prefix_caching;
 };
 
 enum { ENGINE_MAX_TOP_LOGPROBS = 20, ENGINE_NO_LOGPROBS = -1 };
@@ -57,6 +64,9 @@ struct engine_request {
     int stop_token_count;
     struct engine_sampling sampling;
     int logprobs, prompt_logprobs; /* how many of the likeliest tokens to list, or ENGINE_NO_LOGPROBS */
+    const int *boundaries;         /* ascending: lengths of the prompt after which a later prompt may differ */
+    int boundary_count;
+    const char *cache_salt; /* only requests with the same one share prefixes; NULL is the same as empty */
 };
 
 /* The model's own distribution at one position, before penalties, temperature and filters. */
@@ -84,23 +94,41 @@ struct engine_event {
     enum engine_end end;
     const struct error *error; /* with END_ERROR */
     double queue_seconds;      /* with EVENT_END: from submission to the request's first step */
+    int cached_tokens;         /* of the prompt, those that came from the cache */
+};
+
+struct engine_tier_stats {
+    int snapshots, blocks_used;
 };
 
 struct engine_stats {
     int running, waiting;
-    int slots_used, pages_used;
+    int slots_used, pages_used; /* by running sequences */
+    struct engine_tier_stats device, host;
+    size_t tree_nodes;
     uint64_t steps;
     uint64_t prompt_tokens; /* a prompt counts once, however often preemption recomputes it */
     uint64_t generated_tokens;
     uint64_t preemptions;
+    uint64_t corrupted; /* requests ended by a value that was not finite */
+
+    /* Prompt tokens, counted when a request first starts. Each count is a part of the one before. */
+    uint64_t queried_tokens;
+    uint64_t matched_tokens; /* the tree had seen them */
+    uint64_t cached_tokens;  /* a snapshot covered them */
+    uint64_t fetched_tokens; /* it came from the host tier */
 };
 
+/* Appends how engine_open() would divide memory, as text. It reads no weight and allocates nothing on the device. */
+bool engine_plan(const struct engine_options *options, struct buffer *report, struct error *err);
 /* Plans memory, loads the weights and warms up. Nothing is allocated on the device after it returns. */
 struct engine *engine_open(const struct engine_options *options, struct error *err);
 const struct engine_info *engine_info(const struct engine *engine);
 
 /* Refuses an empty or overlong prompt, a token outside the vocabulary, and anything once the engine has stopped. */
 bool engine_submit(struct engine *engine, const struct engine_request *request, struct error *err);
+/* All or none, and before the same step. */
+bool engine_submit_together(struct engine *engine, const struct engine_request *requests, int count, struct error *err);
 /* Harmless if the request has ended. */
 void engine_cancel(struct engine *engine, uint64_t id);
 

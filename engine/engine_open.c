@@ -1,6 +1,22 @@
 /* Joins the engine to the model's runner, on the caller's thread. */
 #include "engine/engine_start.h"
+#include "engine/model/model.h"
 #include "engine/model/runner.h"
+
+bool engine_plan(const struct engine_options *options, struct buffer *report, struct error *err)
+{
+    struct backend backend;
+    if (!backend_open(&backend, options->device, err))
+        return false;
+    struct memory_plan plan;
+    bool ok = model_plan(&plan, options, &backend, err);
+    if (ok) {
+        buffer_printf(report, "Device: %s\n\n", backend.ops->describe(backend.device));
+        memory_plan_describe(&plan, report);
+    }
+    backend_close(&backend);
+    return ok;
+}
 
 static void release_runner(void *runner)
 {

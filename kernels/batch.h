@@ -11,6 +11,7 @@ enum {
     NO_SLOT = -1,
     NO_LOGPROBS = -1,
     NO_TOKEN = -1,
+    NO_SNAPSHOT = -1,
 };
 
 /* In this order:
@@ -48,6 +49,14 @@ struct segment {
 struct tile {
     int32_t segment;
     int32_t first_row, rows;
+    int32_t snapshot; /* which of the step's snapshots receives the state after the tile's last row, or NO_SNAPSHOT */
+};
+
+/* Between a slot and one of the step's snapshots: the state after `position` tokens. */
+struct state_copy {
+    int32_t slot, position;
+    int32_t snapshot;
+    int32_t drawn; /* of a save: whether the slot has drawn since its last prefill began, so that its cursor holds */
 };
 
 /* From this step on, page `index` of the slot's sequence is arena block `block`. */

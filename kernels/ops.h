@@ -75,6 +75,22 @@ EVERYWHERE float sampling_penalise(const struct sampling *sampling, float logit,
     return count ? logit - sampling->presence_penalty - (float)count * sampling->frequency_penalty : logit;
 }
 
+/* The snapshots that a step names. Each is a run of bytes laid over a list of arena blocks. A block is a multiple of
+ * one head's state, so a state is never cut. */
+struct snapshots {
+    char *arena;
+    size_t block_bytes;
+    const int32_t *blocks; /* [count, blocks_each] */
+    int count, blocks_each;
+    int32_t *faults; /* [count]; begin() clears them, and one becomes 1 when a value written there is not finite */
+};
+
+EVERYWHERE void *snapshot_address(const struct snapshots *snapshots, int snapshot, size_t offset)
+{
+    size_t block = snapshots->blocks[(size_t)snapshot * snapshots->blocks_each + offset / snapshots->block_bytes];
+    return snapshots->arena + block * snapshots->block_bytes + offset % snapshots->block_bytes;
+}
+
 /* The step in flight and the slots' bookkeeping. A graph keeps the counts that it was recorded with. */
 struct batch {
     struct segment *segments;
@@ -88,6 +104,7 @@ struct batch {
     int32_t *page_table;    /* [slots, max_pages] */
     int32_t *history;       /* [slots, vocab_size] */
     int max_pages, vocab_size;
+    struct snapshots snapshots;
 };
 
 struct begin_args {
@@ -143,6 +160,10 @@ struct deltanet_args {
     float *states;   /* [slots, value_heads, 128 (key), 128 (value)] */
     float *logs;     /* [slots, value_heads, LOG_RING, LOG_ENTRY_FLOATS] */
     void *conv_rows; /* [slots, CONV_RING, channels] activations */
+
+    /* This layer's offsets in a snapshot. */
+    size_t snapshot_states; /* [value_heads, 128, 128] floats; a multiple of one head's bytes */
+    size_t snapshot_conv;   /* [CONV_WIDTH - 1, channels] activations, oldest first and zero before position 0 */
 };
 
 /* One gated attention layer between its two projections. It stores the rows' keys and values, then attends. */
@@ -186,6 +207,14 @@ struct score_args {
     const struct score_query *queries; /* [rows] */
     const float *logits;               /* [rows, stride] */
     int rows, stride, vocab_size;
+};
+
+/* Between device memory and ordinary host memory. */
+struct transfer {
+    void *to;
+    const void *from;
+    size_t bytes;
+    bool to_host;
 };
 
 /* The largest work that a device will be given, from which it sizes its workspace. */
@@ -234,6 +263,12 @@ struct ops {
     /* With other host memory than staging, these two are finished with it when they return. */
     void (*upload)(struct device *device, void *to, const void *from, size_t bytes);
     void (*download)(struct device *device, void *to, const void *from, size_t bytes);
+    /* Within the device. */
+    void (*copy)(struct device *device, void *to, const void *from, size_t bytes);
+    /* These start once all that was enqueued before has run, and go on, in order, beside what is enqueued later. */
+    void (*transfer)(struct device *device, const struct transfer *transfers, int count);
+    /* How many calls of transfer() have finished. */
+    uint64_t (*transfers_done)(struct device *device);
     void (*fill)(struct device *device, void *to, int byte, size_t bytes);
     /* to[i] = low + (high - low) * noise_uniform(seed, i) */
     void (*fill_random)(struct device *device, void *to, enum format format, size_t count, uint64_t seed, float low,
@@ -256,6 +291,13 @@ struct ops {
     /* Opens a step: applies its updates, and completes its segments and tokens from the cursors. Padding gets token 0.
      */
     void (*begin)(struct device *device, const struct begin_args *args);
+    /* These two use neither `in` nor `out`, and are never recorded. A save takes a slot that has drawn at a position
+     * from its cursor's `folded` to its `length`, and one that has not at the end of its prefill; it changes nothing in
+     * the slot. A restore readies a slot for a prefill. */
+    void (*deltanet_save)(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                          int count);
+    void (*deltanet_restore)(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                             int count);
     /* out[row] = table[tokens[row]], as activations. */
     void (*embed)(struct device *device, void *out, const struct matrix *table, const struct batch *batch);
     void (*linear)(struct device *device, const struct linear_args *args);

@@ -15,6 +15,24 @@ static bool read_load_format(const struct setting *setting, const char *text, vo
     return true;
 }
 
+static bool read_switch_off(const struct setting *setting, const char *text, void *field, struct error *err)
+{
+    bool given;
+    *(bool *)field = false;
+    return setting_switch(setting, text, &given, err);
+}
+
+static bool read_host_tier(const struct setting *setting, const char *text, void *field, struct error *err)
+{
+    struct engine_options *options = field;
+    double gibibytes;
+    if (!setting_number(setting, text, &gibibytes, err))
+        return false;
+    options->host_tier_bytes = (size_t)(gibibytes * (1 << 30));
+    options->no_host_tier = !options->host_tier_bytes;
+    return true;
+}
+
 const struct setting engine_settings[] = {
     {"device", "auto|cuda|cpu", setting_choice, FIELD(device), .fallback = "auto",
      .help = "where the model runs; auto takes the GPU if there is one"},
@@ -29,7 +47,13 @@ const struct setting engine_settings[] = {
     {"gpu-memory-utilization", "FRACTION", setting_number, FIELD(gpu_memory_utilization), .minimum = 0.001,
      .maximum = 1, .help = "share of the GPU's memory for weights, work space and cache"},
     {"kv-cache-memory-bytes", "BYTES", setting_bytes, FIELD(cache_bytes), .minimum = 1, .maximum = 1e15,
-     .help = "size of KV pages and state slots together, in place of that share"},
+     .help = "size of KV pages, snapshots and state slots together, in place of that share"},
+    {"kv-offloading-size", "GIB", read_host_tier, .maximum = 1e6,
+     .help = "size of the cache's tier in host memory; 0 is none (default: a quarter of what is available)"},
+    {"enable-prefix-caching", NULL, read_switch_off, FIELD(no_prefix_caching),
+     .help = "reuse what earlier requests computed (the default)"},
+    {"no-enable-prefix-caching", NULL, setting_switch, FIELD(no_prefix_caching),
+     .help = "compute every prompt from its start"},
     {"enforce-eager", NULL, setting_switch, FIELD(enforce_eager), .help = "launch kernels one by one, without graphs"},
     {"step-timeout", "SECONDS", setting_number, FIELD(step_timeout), .minimum = 1e-6, .maximum = 1e6,
      .help = "a step that takes longer fails every request and ends the process"},

@@ -43,7 +43,7 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         int (*run)(int argc, char **argv);
-    } commands[] = {{"serve", serve_main}, {"pull", pull_main}, {"bench", bench_main}};
+    } commands[] = {{"serve", serve_main}, {"plan", plan_main}, {"pull", pull_main}, {"bench", bench_main}};
 
     for (size_t i = 0; argc > 1 && i < sizeof commands / sizeof *commands; i++)
         if (strcmp(argv[1], commands[i].name) == 0)

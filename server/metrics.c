@@ -136,11 +136,9 @@ static void print_heading(struct buffer *out, const char *name, const char *type
     buffer_printf(out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
-static void print_engine_state(const struct metrics *metrics, struct buffer *out)
+static void print_engine_state(const struct metrics *metrics, struct engine_stats stats, struct buffer *out)
 {
     const struct engine_info *info = engine_info(metrics->engine);
-    struct engine_stats stats;
-    engine_stats(metrics->engine, &stats);
     double fuller_pool = fmax((double)stats.pages_used / info->pages, (double)stats.slots_used / info->slots);
 
     const struct sample {
@@ -154,6 +152,17 @@ static void print_engine_state(const struct metrics *metrics, struct buffer *out
         {"vllm:prompt_tokens_total", "counter", (double)stats.prompt_tokens, "Prompt tokens processed."},
         {"vllm:generation_tokens_total", "counter", (double)stats.generated_tokens, "Tokens generated."},
         {"vllm:num_preemptions_total", "counter", (double)stats.preemptions, "Times a request gave up its room."},
+        {"vllm:corrupted_requests_total", "counter", (double)stats.corrupted,
+         "Requests ended by a value that was not finite."},
+        {"vllm:prefix_cache_queries_total", "counter", (double)stats.queried_tokens,
+         "Prompt tokens looked up in the cache."},
+        {"vllm:prefix_cache_hits_total", "counter", (double)stats.cached_tokens,
+         "Prompt tokens reused, from either tier."},
+        {"vllm:prompt_tokens_cached_total", "counter", (double)stats.cached_tokens,
+         "Prompt tokens that were not computed."},
+        {"deltad:prefix_cache_matched_tokens_total", "counter", (double)stats.matched_tokens,
+         "Prompt tokens that the cache had seen, with or without a state to start from."},
+        {"deltad:prefix_cache_nodes", "gauge", (double)stats.tree_nodes, "Nodes in the prefix tree."},
         {"deltad:kv_pages", "gauge", info->pages, "KV pages in the pool."},
         {"deltad:kv_pages_used", "gauge", stats.pages_used, "KV pages that requests hold."},
         {"deltad:state_slots", "gauge", info->slots, "DeltaNet state slots in the pool."},
@@ -166,13 +175,39 @@ static void print_engine_state(const struct metrics *metrics, struct buffer *out
     }
 }
 
+static void print_tiers(const struct metrics *metrics, struct engine_stats stats, struct buffer *out)
+{
+    const struct engine_info *info = engine_info(metrics->engine);
+    double block = (double)info->block_bytes, fetched = (double)stats.fetched_tokens;
+    const struct sample {
+        const char *name, *type;
+        double device, host;
+        const char *help;
+    } samples[] = {
+        {"deltad:prefix_cache_reused_tokens_total", "counter", (double)stats.cached_tokens - fetched, fetched,
+         "Prompt tokens reused, by the tier that had them."},
+        {"deltad:prefix_cache_snapshots", "gauge", stats.device.snapshots, stats.host.snapshots,
+         "Snapshots in a tier."},
+        {"deltad:cache_bytes", "gauge", block * info->pages, block * info->host_blocks, "The size of a tier."},
+        {"deltad:cache_used_bytes", "gauge", block * stats.device.blocks_used, block * stats.host.blocks_used,
+         "What KV pages and snapshots take of a tier, evictable or not."},
+    };
+    for (const struct sample *sample = samples; sample < samples + sizeof samples / sizeof *samples; sample++) {
+        print_heading(out, sample->name, sample->type, sample->help);
+        buffer_printf(out, "%s{%s,tier=\"device\"} %.15g\n", sample->name, metrics->labels.data, sample->device);
+        buffer_printf(out, "%s{%s,tier=\"host\"} %.15g\n", sample->name, metrics->labels.data, sample->host);
+    }
+}
+
 static void print_cache_config(const struct metrics *metrics, struct buffer *out)
 {
     static const char name[] = "vllm:cache_config_info";
     const struct engine_info *info = engine_info(metrics->engine);
     print_heading(out, name, "gauge", "The size and number of KV pages, in its labels.");
-    buffer_printf(out, "%s{block_size=\"%d\",num_gpu_blocks=\"%d\",%s} 1\n", name, info->page_tokens, info->pages,
-                  metrics->labels.data);
+    buffer_printf(
+        out, "%s{block_size=\"%d\",enable_prefix_caching=\"%s\",num_cpu_blocks=\"%d\",num_gpu_blocks=\"%d\",%s} 1\n",
+        name, info->page_tokens, info->prefix_caching ? "True" : "False", info->host_blocks, info->pages,
+        metrics->labels.data);
 }
 
 static void print_requests(const struct metrics *metrics, const uint64_t *requests, struct buffer *out)
@@ -217,7 +252,10 @@ void metrics_print(struct metrics *metrics, struct buffer *out)
     struct tallies tallies = metrics->tallies;
     pthread_mutex_unlock(&metrics->lock);
 
-    print_engine_state(metrics, out);
+    struct engine_stats stats;
+    engine_stats(metrics->engine, &stats);
+    print_engine_state(metrics, stats, out);
+    print_tiers(metrics, stats, out);
     print_cache_config(metrics, out);
     print_requests(metrics, tallies.requests, out);
     for (int id = 0; id < HISTOGRAM_COUNT; id++)

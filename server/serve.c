@@ -2,6 +2,7 @@
 
 #include <semaphore.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "engine/base/log.h"
@@ -36,6 +37,7 @@ static const struct setting server_settings[] = {
 };
 
 static const char usage[] = "Usage: deltad [serve] MODEL [flags]   serve a model through an OpenAI-compatible API\n"
+                            "       deltad plan MODEL [flags]      print how serving it would divide memory\n"
                             "       deltad pull MODEL              download a model and print its folder\n"
                             "       deltad bench [flags]           measure the engine against its device's limits";
 
@@ -120,7 +122,6 @@ static bool serve(const struct serve_settings *settings, struct error *err)
 {
     if (!settings->model)
         return error_set(err, ERROR_INVALID, "name a model to serve: deltad MODEL; --help says more");
-    log_set_level(settings->log_level);
 
     struct listener listener;
     if (!listener_bind(&listener, settings->host, settings->port, err))
@@ -130,7 +131,31 @@ static bool serve(const struct serve_settings *settings, struct error *err)
     return served;
 }
 
-int serve_main(int argc, char **argv)
+/* Weights are never downloaded for this. Where they are absent, the config's shapes stand for their headers. */
+static bool plan(const struct serve_settings *settings, struct error *err)
+{
+    if (!settings->model)
+        return error_set(err, ERROR_INVALID, "name a model to plan for: deltad plan MODEL");
+    char *folder = hub_resolve(settings->model, HUB_WITHOUT_WEIGHTS, err);
+    if (!folder)
+        return false;
+
+    struct engine_options options = settings->engine;
+    options.folder = folder;
+    struct buffer report = {0};
+    bool planned = engine_plan(&options, &report, err);
+    if (!planned && err->kind == ERROR_NOT_FOUND && !options.dummy_weights) {
+        log_info("%s; planning for BF16 weights", err->message);
+        options.dummy_weights = true;
+        planned = engine_plan(&options, &report, err);
+    }
+    fputs(buffer_text(&report), stdout);
+    buffer_free(&report);
+    free(folder);
+    return planned;
+}
+
+static int run_command(bool (*command)(const struct serve_settings *, struct error *), int argc, char **argv)
 {
     struct serve_settings settings = {0};
     const struct setting_group groups[] = {
@@ -141,7 +166,20 @@ int serve_main(int argc, char **argv)
     }
 
     struct error err;
-    bool served = settings_parse(groups, argc, argv, &err) && serve(&settings, &err);
+    bool parsed = settings_parse(groups, argc, argv, &err);
+    if (parsed)
+        log_set_level(settings.log_level);
+    bool succeeded = parsed && command(&settings, &err);
     free((void *)settings.names.items);
-    return served ? EXIT_SUCCESS : settings_report_failure(&err);
+    return succeeded ? EXIT_SUCCESS : settings_report_failure(&err);
+}
+
+int serve_main(int argc, char **argv)
+{
+    return run_command(serve, argc, argv);
+}
+
+int plan_main(int argc, char **argv)
+{
+    return run_command(plan, argc, argv);
 }

@@ -7,12 +7,16 @@
 
 #include "engine/base/log.h"
 
+void memory_exhausted(void)
+{
+    log_error("out of host memory");
+    abort();
+}
+
 static void *checked(void *memory)
 {
-    if (!memory) {
-        log_error("out of host memory");
-        abort();
-    }
+    if (!memory)
+        memory_exhausted();
     return memory;
 }
 

@@ -1,17 +1,20 @@
 /* Divides a device's memory. The weights, the activations and the back end's workspace come first. What is left is the
- * cache: state slots, then as many KV blocks as fit. Pure; any thread. */
+ * cache: state slots, then as many blocks as fit, for KV pages and snapshots. Pure; any thread. */
 #include "engine/cache/memory_plan.h"
 
-#include <limits.h>
-
 #include "engine/base/log.h"
+#include "engine/cache/cache.h"
 #include "engine/model/mailbox.h"
 #include "engine/model/region.h"
 
 enum {
     MAX_SLOTS = 1 << 12,
     MAX_ROWS = 1 << 17,
+    MAX_BLOCKS = 1 << 24, /* of each tier */
     LEAST_DEFAULT_ROWS = 512,
+    LEAST_CAPTURES = 8,        /* in a step */
+    HITS_PER_STEP = 8,         /* of the longest context, whose pages one step can map */
+    HOST_TIER_DIVISOR = 4,     /* by default it takes this share of the host's available memory */
     ROUNDING_BYTES = 32 << 20, /* left free, since a driver rounds each allocation up */
 };
 
@@ -39,9 +42,13 @@ static struct capacity capacity_for(const struct plan_request *request, int slot
     struct step_limits limits = {
         .segments = slots,
         .rows = rows,
-        .page_updates = max_pages + rows / PAGE_TOKENS + slots,
+        .page_updates = HITS_PER_STEP * max_pages + rows / PAGE_TOKENS + slots,
         .history_updates = MIN(request->config->vocab_size, context_len) + rows,
     };
+    if (!request->options->no_prefix_caching) {
+        limits.snapshot_blocks = snapshot_block_count(request->config, request->activation_format);
+        limits.captures = MAX(LEAST_CAPTURES, slots / 2);
+    }
     return (struct capacity){
         .limits = limits,
         .logit_rows = MAX(slots, MIN(rows, defaults_for(request).logit_rows)),
@@ -82,8 +89,7 @@ static struct memory_plan draft(const struct plan_request *request, int slots, i
     plan.buffer_bytes = buffers_place(&(struct buffers){0}, NULL, config, &plan.capacity);
     plan.state_bytes = config_count_layers(config, LAYER_DELTANET) *
                        slot_memory_place(&(struct slot_memory){0}, NULL, config, &plan.capacity);
-    plan.block_bytes =
-        config_count_layers(config, LAYER_ATTENTION) * layer_page_bytes(config, request->activation_format);
+    plan.block_bytes = block_bytes(config, request->activation_format);
     return plan;
 }
 
@@ -214,6 +220,24 @@ static bool refuse(const struct plan_request *request, const struct memory_plan 
                      gibibytes(request->total_bytes));
 }
 
+static bool plan_host_tier(struct memory_plan *plan, const struct plan_request *request, struct error *err)
+{
+    const struct engine_options *options = request->options;
+    if (options->no_prefix_caching || options->no_host_tier)
+        return true;
+    size_t planned = plan->weight_bytes + working_bytes(plan) + plan->state_bytes + plan->blocks * plan->block_bytes;
+    size_t available = less(request->host_bytes, request->on_host ? planned : 0);
+    if (options->host_tier_bytes > available)
+        return error_set(
+            err, ERROR_INVALID,
+            "a host tier of %.2f GiB does not fit in the host's memory; use --kv-offloading-size %.2f or less",
+            gibibytes(options->host_tier_bytes), floor(100 * gibibytes(available)) / 100);
+    size_t bytes = options->host_tier_bytes ? options->host_tier_bytes : available / HOST_TIER_DIVISOR;
+    plan->host_blocks = (int)MIN(bytes / plan->block_bytes, MAX_BLOCKS);
+    plan->capacity.limits.transfers = plan->blocks;
+    return true;
+}
+
 bool memory_plan_make(struct memory_plan *plan, const struct plan_request *request, struct error *err)
 {
     const struct engine_options *options = request->options;
@@ -228,12 +252,12 @@ bool memory_plan_make(struct memory_plan *plan, const struct plan_request *reque
                          "a cache of %.2f GiB does not fit beside the model; use --kv-cache-memory-bytes %zu or less",
                          gibibytes(options->cache_bytes), spare_bytes(request, &full));
 
-    size_t usable_blocks = MIN((size_t)full.slots * full.capacity.max_pages, INT_MAX);
+    size_t usable_blocks = options->no_prefix_caching ? (size_t)full.slots * full.capacity.max_pages : MAX_BLOCKS;
     size_t blocks = MIN((cache_bytes(request, &full) - full.state_bytes) / full.block_bytes, usable_blocks);
     *plan = draft(request, full.slots, full.capacity.limits.rows, (int)MIN(blocks * PAGE_TOKENS, (size_t)wanted));
     plan->blocks = (int)blocks;
     plan->wanted_context_len = wanted;
-    return true;
+    return plan_host_tier(plan, request, err);
 }
 
 void memory_plan_log(const struct memory_plan *plan)
@@ -241,11 +265,48 @@ void memory_plan_log(const struct memory_plan *plan)
     log_info("memory: %.2f GiB of weights, %.2f of activations for %d tokens a step, %.2f of workspace",
              gibibytes(plan->weight_bytes), gibibytes(plan->buffer_bytes), plan->capacity.limits.rows,
              gibibytes(plan->workspace_bytes));
-    log_info("cache: %.2f GiB of states for %d sequences, %.2f of KV pages for %zu tokens",
+    log_info("cache: %.2f GiB of states for %d sequences, %.2f of KV pages for %zu tokens, %.2f more on the host",
              gibibytes(plan->state_bytes), plan->slots, gibibytes(plan->blocks * plan->block_bytes),
-             (size_t)plan->blocks * PAGE_TOKENS);
+             (size_t)plan->blocks * PAGE_TOKENS, gibibytes(plan->host_blocks * plan->block_bytes));
     if (plan->context_len < plan->wanted_context_len)
         log_warning("the context is lowered from %d to %d tokens, which is all that the cache holds; a larger cache or "
                     "a lower --max-num-seqs raises it",
                     plan->wanted_context_len, plan->context_len);
+}
+
+/* The sequences of this length, with no prefix in common, that all run to their end with none preempted. */
+static int concurrency_at(const struct memory_plan *plan, int length)
+{
+    int pages = cache_shareable_pages(plan->blocks, plan->host_blocks, plan->capacity.limits.snapshot_blocks);
+    return MIN(plan->slots, MAX(1, pages / cache_pages_for(length)));
+}
+
+static void describe_memory(const struct memory_plan *plan, struct buffer *report)
+{
+    int snapshot_blocks = plan->capacity.limits.snapshot_blocks;
+    buffer_printf(report, "Weights      %8.2f GiB\n", gibibytes(plan->weight_bytes));
+    buffer_printf(report, "Activations  %8.2f GiB  for %d tokens a step\n", gibibytes(plan->buffer_bytes),
+                  plan->capacity.limits.rows);
+    buffer_printf(report, "Workspace    %8.2f GiB\n", gibibytes(plan->workspace_bytes));
+    buffer_printf(report, "State slots  %8.2f GiB  for %d sequences\n", gibibytes(plan->state_bytes), plan->slots);
+    buffer_printf(report, "Cache        %8.2f GiB  in %d blocks; a block holds %d tokens",
+                  gibibytes(plan->blocks * plan->block_bytes), plan->blocks, PAGE_TOKENS);
+    if (snapshot_blocks)
+        buffer_printf(report, ", and a snapshot takes %d", snapshot_blocks);
+    buffer_printf(report, "\nHost tier    %8.2f GiB  in %d blocks, taken as it fills\n",
+                  gibibytes(plan->host_blocks * plan->block_bytes), plan->host_blocks);
+}
+
+void memory_plan_describe(const struct memory_plan *plan, struct buffer *report)
+{
+    enum { FIRST_LENGTH = 1024, LENGTH_FACTOR = 4 };
+    describe_memory(plan, report);
+    buffer_printf(report, "\nLongest context: %d tokens", plan->context_len);
+    if (plan->context_len < plan->wanted_context_len)
+        buffer_printf(report, " (all that the cache holds, of %d wanted)", plan->wanted_context_len);
+    buffer_printf(report, "\nSequences at once, with no prefix in common:\n");
+    for (int length = 0; length < plan->context_len;) {
+        length = MIN(MAX(FIRST_LENGTH, length * LENGTH_FACTOR), plan->context_len);
+        buffer_printf(report, "%6d of %d tokens\n", concurrency_at(plan, length), length);
+    }
 }

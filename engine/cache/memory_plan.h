@@ -1,6 +1,7 @@
 /* How a device's memory is divided, worked out before any weight is read. Pure; any thread. */
 #pragma once
 
+#include "engine/base/buffer.h"
 #include "engine/engine.h"
 #include "engine/model/buffers.h"
 
@@ -11,6 +12,7 @@ struct plan_request {
 
     bool on_host;
     size_t free_bytes, total_bytes;
+    size_t host_bytes; /* available, before any of this is allocated */
     enum format activation_format;
     size_t (*workspace_bytes)(struct device *device, const struct workload *workload);
     struct device *device; /* only passed on */
@@ -18,7 +20,8 @@ struct plan_request {
 
 struct memory_plan {
     int slots;
-    int blocks;      /* each holds one KV page of every attention layer */
+    int blocks; /* each holds one KV page of every attention layer, or a piece of a snapshot */
+    int host_blocks;
     int context_len; /* one sequence of this length fits */
     int wanted_context_len;
     struct capacity capacity;
@@ -32,3 +35,5 @@ struct memory_plan {
 /* A refusal names settings that work, if there are any. */
 bool memory_plan_make(struct memory_plan *plan, const struct plan_request *request, struct error *err);
 void memory_plan_log(const struct memory_plan *plan);
+/* A table of what goes where, and of what fits. */
+void memory_plan_describe(const struct memory_plan *plan, struct buffer *report);

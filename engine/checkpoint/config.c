@@ -261,3 +261,14 @@ bool checkpoint_check(const char *folder, struct error *err)
     struct config config;
     return config_read(&config, folder, err);
 }
+
+double config_attention_parity(const struct config *config)
+{
+    const double attention_efficiency = 0.75; /* its arithmetic rate, over that of a large matmul */
+    int deltanets = config_count_layers(config, LAYER_DELTANET), attentions = config->layer_count - deltanets;
+    double query_width = config->query_heads * ATTENTION_HEAD_DIM;
+    double widths = 3.0 * config->ffn * config->layer_count +
+                    (double)deltanets * (config_deltanet_inputs(config) + config->value_heads * DELTANET_HEAD_DIM) +
+                    attentions * (config_attention_inputs(config) + query_width);
+    return attention_efficiency * widths * config->hidden / (2 * query_width * attentions);
+}

@@ -65,3 +65,6 @@ static inline int config_attention_inputs(const struct config *config)
 {
     return 2 * (config->query_heads + config->kv_heads) * ATTENTION_HEAD_DIM;
 }
+
+/* The position at which a prefill row's attention takes as long as its matmuls. */
+double config_attention_parity(const struct config *config);

@@ -96,6 +96,18 @@ void backend_close(struct backend *backend)
     *backend = (struct backend){0};
 }
 
+static bool report_failure(const struct backend *backend, struct error *err)
+{
+    const char *cause = backend->ops->failure(backend->device);
+    return error_set(err, ERROR_DEVICE, "the %s device failed: %s", backend->ops->name,
+                     cause ? cause : "it gave no cause");
+}
+
+bool backend_check(const struct backend *backend, struct error *err)
+{
+    return !backend->ops->failure(backend->device) || report_failure(backend, err);
+}
+
 bool backend_wait(const struct backend *backend, int fence, double deadline, struct error *err)
 {
     const struct ops *ops = backend->ops;
@@ -110,14 +122,20 @@ bool backend_wait(const struct backend *backend, int fence, double deadline, str
         else
             nanosleep(&NAP, NULL);
     }
-    if (status == FENCE_REACHED)
-        return true;
-    const char *cause = ops->failure(backend->device);
-    return error_set(err, ERROR_DEVICE, "the %s device failed: %s", ops->name, cause ? cause : "it gave no cause");
+    return status == FENCE_REACHED || report_failure(backend, err);
 }
 
 bool backend_drain(const struct backend *backend, int fence, struct error *err)
 {
     backend->ops->signal(backend->device, fence);
     return backend_wait(backend, fence, clock_now() + BACKEND_START_UP_SECONDS, err);
+}
+
+void backend_drain_transfers(const struct backend *backend, uint64_t count)
+{
+    const struct ops *ops = backend->ops;
+    double deadline = clock_now() + BACKEND_START_UP_SECONDS;
+    while (count && ops->transfers_done(backend->device) < count && !ops->failure(backend->device) &&
+           clock_now() < deadline)
+        nanosleep(&NAP, NULL);
 }

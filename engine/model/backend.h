@@ -21,6 +21,10 @@ void backend_close(struct backend *backend);
 bool backend_wait(const struct backend *backend, int fence, double deadline, struct error *err);
 /* Signals `fence` and waits for it, at start-up. */
 bool backend_drain(const struct backend *backend, int fence, struct error *err);
+/* Waits until `count` calls of transfer() have finished, or never will. */
+void backend_drain_transfers(const struct backend *backend, uint64_t count);
+/* Fails with the device's first failure, if it has had one. */
+bool backend_check(const struct backend *backend, struct error *err);
 
 /* Whether "device memory" is the host's own. */
 static inline bool backend_is_host(const struct backend *backend)

@@ -1,6 +1,8 @@
 /* Places the activations, the slots' bookkeeping and the recurrent states. Pure; any thread. */
 #include "engine/model/buffers.h"
 
+#include <math.h>
+
 #include "engine/model/mailbox.h"
 #include "engine/model/region.h"
 
@@ -54,4 +56,26 @@ size_t slot_memory_place(struct slot_memory *memory, void *base, const struct co
 size_t layer_page_bytes(const struct config *config, enum format format)
 {
     return (size_t)config->kv_heads * 2 * PAGE_TOKENS * ATTENTION_HEAD_DIM * format_bytes(format);
+}
+
+size_t block_bytes(const struct config *config, enum format format)
+{
+    return config_count_layers(config, LAYER_ATTENTION) * layer_page_bytes(config, format);
+}
+
+size_t snapshot_states_offset(const struct config *config, int index)
+{
+    return sizeof(float) * index * config->value_heads * DELTANET_HEAD_DIM * DELTANET_HEAD_DIM;
+}
+
+size_t snapshot_conv_offset(const struct config *config, enum format format, int index)
+{
+    return snapshot_states_offset(config, config_count_layers(config, LAYER_DELTANET)) +
+           format_bytes(format) * index * (CONV_WIDTH - 1) * config_conv_channels(config);
+}
+
+int snapshot_block_count(const struct config *config, enum format format)
+{
+    size_t bytes = snapshot_conv_offset(config, format, config_count_layers(config, LAYER_DELTANET));
+    return (int)ceil((double)bytes / (double)block_bytes(config, format)) + 1;
 }

@@ -44,5 +44,12 @@ size_t buffers_place(struct buffers *buffers, void *base, const struct config *c
 size_t slot_memory_place(struct slot_memory *memory, void *base, const struct config *config,
                          const struct capacity *capacity);
 
-/* One attention layer's share of a block. */
+/* One attention layer's share of a block, and the whole. */
 size_t layer_page_bytes(const struct config *config, enum format format);
+size_t block_bytes(const struct config *config, enum format format);
+
+/* Where a DeltaNet layer lies in a snapshot: see struct deltanet_args. All states come first, then all conv windows. */
+size_t snapshot_states_offset(const struct config *config, int index);
+size_t snapshot_conv_offset(const struct config *config, enum format format, int index);
+/* With the one for its unfinished KV page. */
+int snapshot_block_count(const struct config *config, enum format format);

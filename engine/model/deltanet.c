@@ -1,11 +1,11 @@
 /* A Gated DeltaNet layer: project, run the recurrence over each sequence's slot, project back. The engine thread. */
 #include "engine/model/pass.h"
 
-void deltanet_forward(const struct pass *pass, const struct deltanet *deltanet)
+struct deltanet_args deltanet_arguments(const struct pass *pass, const struct deltanet *deltanet)
 {
     const struct model *model = pass->model;
     const struct slot_memory *slots = &model->slots[deltanet->index];
-    struct deltanet_args args = {
+    return (struct deltanet_args){
         .batch = &pass->batch,
         .out = model->buffers.mixed,
         .in = model->buffers.projected,
@@ -21,9 +21,15 @@ void deltanet_forward(const struct pass *pass, const struct deltanet *deltanet)
         .states = slots->states,
         .logs = slots->logs,
         .conv_rows = slots->conv_rows,
+        .snapshot_states = snapshot_states_offset(&model->config, deltanet->index),
+        .snapshot_conv = snapshot_conv_offset(&model->config, pass->ops->activation_format, deltanet->index),
     };
+}
 
-    project_in(pass, model->buffers.projected, args.in_stride, &deltanet->in_proj, EPILOGUE_NONE);
+void deltanet_forward(const struct pass *pass, const struct deltanet *deltanet)
+{
+    struct deltanet_args args = deltanet_arguments(pass, deltanet);
+    project_in(pass, pass->model->buffers.projected, args.in_stride, &deltanet->in_proj, EPILOGUE_NONE);
     if (pass->batch.decodes)
         pass->ops->deltanet_decode(pass->device, &args);
     if (pass->batch.tile_count)

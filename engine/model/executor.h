@@ -10,8 +10,12 @@ struct executor {
     struct step_limits limits;
     int slots;
     int blocks;      /* of the arena; a KV page is one block */
+    int host_blocks; /* of the host tier, which may be none */
+    size_t block_bytes;
     int context_len; /* one sequence of this length always fits */
     int vocab_size;
+    /* At this position, a prefill row's attention costs as much as the rest of the row. */
+    double attention_parity;
     /* Whether a step has already run when finish() returns, so that planning ahead would gain nothing. */
     bool synchronous;
 
@@ -22,4 +26,6 @@ struct executor {
     /* Waits for the oldest step in flight, until clock_now() passes `deadline`. The result is valid until the next
      * forward(). After a failure the executor is of no further use. */
     bool (*collect)(struct executor *executor, double deadline, struct step_result *result, struct error *err);
+    /* How many of the steps that had transfers have had them all done. It does not wait. */
+    bool (*poll_transfers)(struct executor *executor, uint64_t *done, struct error *err);
 };

@@ -6,6 +6,48 @@
 
 #include "engine/model/region.h"
 
+/* Cuts the segment's rows up to `end` into tiles, of which the last takes `snapshot`. Returns how many. */
+static int cut_run(struct tile *tiles, int segment, int first_row, int end, int snapshot)
+{
+    int count = howmany(end - first_row, TILE_ROWS);
+    for (int i = 0; tiles && i < count; i++) {
+        int row = first_row + i * TILE_ROWS;
+        tiles[i] = (struct tile){segment, row, MIN(end - row, TILE_ROWS), i == count - 1 ? snapshot : NO_SNAPSHOT};
+    }
+    return count;
+}
+
+/* A tile ends at each of the prefill's captures. Returns how many there are; with no `tiles` it only counts. */
+static int cut_segment(struct tile *tiles, const struct step *step, int index)
+{
+    const struct segment *segment = &step_segments(step)[index];
+    const struct snapshot_copy *copies = step_copies(step);
+    int count = 0, row = segment->first_row;
+    for (int i = 0; i < step->copy_count; i++) {
+        if (copies[i].kind != COPY_CAPTURE || copies[i].slot != segment->slot)
+            continue;
+        int end = segment->first_row + copies[i].position - segment->position;
+        count += cut_run(tiles ? tiles + count : NULL, index, row, end, i);
+        row = end;
+    }
+    return count + cut_run(tiles ? tiles + count : NULL, index, row, segment->first_row + segment->rows, NO_SNAPSHOT);
+}
+
+/* Returns how many there are; with no `list` it only counts. */
+static int list_copies(struct state_copy *list, const struct step *step, enum copy_kind kind)
+{
+    const struct snapshot_copy *copies = step_copies(step);
+    int count = 0;
+    for (int i = 0; i < step->copy_count; i++) {
+        if (copies[i].kind != (int32_t)kind)
+            continue;
+        if (list)
+            list[count] = (struct state_copy){copies[i].slot, copies[i].position, i, copies[i].drawn};
+        count++;
+    }
+    return count;
+}
+
 struct step_counts step_count(const struct step *step, int padding)
 {
     struct step_counts counts = {
@@ -16,10 +58,13 @@ struct step_counts step_count(const struct step *step, int padding)
         .page_updates = step->page_update_count,
         .history_updates = step->history_update_count,
         .prompt_queries = step->prompt_query_count,
+        .snapshots = step->copy_count,
+        .blocks_each = step->limits.snapshot_blocks,
+        .saves = list_copies(NULL, step, COPY_SAVE),
+        .restores = list_copies(NULL, step, COPY_RESTORE),
     };
-    const struct segment *segments = step_segments(step);
     for (int i = step->decodes; i < step->segment_count; i++)
-        counts.tiles += howmany(segments[i].rows, TILE_ROWS);
+        counts.tiles += cut_segment(NULL, step, i);
     return counts;
 }
 
@@ -29,11 +74,15 @@ struct step_counts step_count_most(const struct step_limits *limits)
         .decodes = limits->segments,
         .draws = limits->segments,
         .segments = limits->segments,
-        .tiles = limits->segments + (limits->rows - limits->segments) / TILE_ROWS,
+        .tiles = limits->segments + (limits->rows - limits->segments) / TILE_ROWS + limits->captures,
         .rows = limits->rows,
         .page_updates = limits->page_updates,
         .history_updates = limits->history_updates,
         .prompt_queries = limits->rows,
+        .snapshots = step_most_copies(limits),
+        .blocks_each = limits->snapshot_blocks,
+        .saves = limits->segments,
+        .restores = limits->segments,
     };
 }
 
@@ -49,6 +98,9 @@ struct inbox inbox_at(void *base, const struct step_counts *counts)
     inbox.query_rows = region_take(&region, counts->prompt_queries, sizeof *inbox.query_rows);
     inbox.queries = region_take(&region, counts->prompt_queries, sizeof *inbox.queries);
     inbox.draw_rows = region_take(&region, counts->draws, sizeof *inbox.draw_rows);
+    inbox.snapshot_blocks = region_take(&region, (size_t)counts->snapshots * counts->blocks_each, sizeof(int32_t));
+    inbox.saves = region_take(&region, counts->saves, sizeof *inbox.saves);
+    inbox.restores = region_take(&region, counts->restores, sizeof *inbox.restores);
     inbox.bytes = region.used;
     return inbox;
 }
@@ -61,6 +113,7 @@ struct outbox outbox_at(void *base, const struct step_counts *counts)
     outbox.token_bytes = region.used;
     outbox.scores = region_take(&region, counts->draws, sizeof *outbox.scores);
     outbox.prompt_scores = region_take(&region, counts->prompt_queries, sizeof *outbox.prompt_scores);
+    outbox.faults = region_take(&region, counts->snapshots, sizeof *outbox.faults);
     outbox.bytes = region.used;
     return outbox;
 }
@@ -76,15 +129,13 @@ static struct segment padding_segment(int row)
     };
 }
 
-static void cut_tiles(const struct inbox *inbox, const struct step_counts *counts)
+static void cut_tiles(const struct inbox *inbox, const struct step *step)
 {
     int tile = 0;
-    for (int i = 0; i < counts->segments; i++) {
-        struct segment *segment = &inbox->segments[i];
-        segment->first_tile = tile;
-        for (int row = 0; segment->kind == SEGMENT_PREFILL && row < segment->rows; row += TILE_ROWS)
-            inbox->tiles[tile++] = (struct tile){i, segment->first_row + row, MIN(segment->rows - row, TILE_ROWS)};
-        segment->tiles = tile - segment->first_tile;
+    for (int i = step->decodes; i < step->segment_count; i++) {
+        inbox->segments[i].first_tile = tile;
+        inbox->segments[i].tiles = cut_segment(inbox->tiles + tile, step, i);
+        tile += inbox->segments[i].tiles;
     }
 }
 
@@ -108,6 +159,10 @@ void inbox_fill(const struct inbox *inbox, const struct step *step, const struct
            step->history_update_count * sizeof *inbox->history_updates);
     for (int row = step->segment_count; row < counts->segments; row++)
         inbox->segments[row] = padding_segment(row);
-    cut_tiles(inbox, counts);
+    memcpy(inbox->snapshot_blocks, step_snapshot_blocks(step, 0),
+           sizeof(int32_t) * counts->snapshots * counts->blocks_each);
+    list_copies(inbox->saves, step, COPY_SAVE);
+    list_copies(inbox->restores, step, COPY_RESTORE);
+    cut_tiles(inbox, step);
     list_head_rows(inbox, step, counts);
 }

@@ -10,6 +10,8 @@
 struct step_counts {
     int decodes, draws, segments, tiles, rows;
     int page_updates, history_updates, prompt_queries;
+    int snapshots, blocks_each; /* there is a snapshot for each of the step's copies */
+    int saves, restores;
 };
 
 /* Graphs keep pointers to the segments and the tokens, so their places depend on the number of segments alone. */
@@ -22,13 +24,16 @@ struct inbox {
     int32_t *draw_rows; /* the last row of each segment that draws */
     int32_t *query_rows;
     struct score_query *queries;
+    int32_t *snapshot_blocks;
+    struct state_copy *saves, *restores;
     size_t bytes;
 };
 
 struct outbox {
     int32_t *tokens;
     struct token_score *scores, *prompt_scores;
-    size_t token_bytes; /* enough, when nothing was scored */
+    int32_t *faults;
+    size_t token_bytes; /* enough, when nothing was scored or copied */
     size_t bytes;
 };
 

@@ -1,7 +1,14 @@
 /* Brings a model up. All that can be refused is refused before any weight is read. The thread that opens the runner. */
 #include "engine/model/model.h"
 
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "engine/base/memory.h"
 #include "engine/model/region.h"
+#include "kernels/cpu/host_memory.h"
 
 static const struct shard ONLY_RANK = {.rank = 0, .size = 1};
 
@@ -12,17 +19,16 @@ static bool plan_memory(struct model *model, const struct engine_options *option
     struct plan_request request = {
         .config = &model->config,
         .options = options,
+        .host_bytes = host_memory_available(""),
         .on_host = backend_is_host(backend),
         .activation_format = backend->ops->activation_format,
         .workspace_bytes = backend->ops->workspace_bytes,
         .device = backend->device,
     };
     backend->ops->memory(backend->device, &request.free_bytes, &request.total_bytes);
-    if (!weights_measure(source, backend->ops, &request.weight_bytes, err) ||
-        !memory_plan_make(&model->plan, &request, err))
-        return false;
-    memory_plan_log(&model->plan);
-    return true;
+    return shard_config(&model->config, source->config, source->shard.size, err) &&
+           weights_measure(source, backend->ops, &request.weight_bytes, err) &&
+           memory_plan_make(&model->plan, &request, err);
 }
 
 static bool allocate(struct model *model, struct error *err)
@@ -54,6 +60,22 @@ static bool allocate(struct model *model, struct error *err)
     return true;
 }
 
+static bool map_host_tier(struct model *model, struct error *err)
+{
+    size_t bytes = model->plan.host_blocks * model->plan.block_bytes;
+    if (!bytes)
+        return true;
+    void *mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping == MAP_FAILED)
+        return error_set(err, ERROR_SYSTEM,
+                         "cannot map %.2f GiB for the cache's host tier: %s; lower --kv-offloading-size",
+                         gibibytes(bytes), strerror(errno));
+    madvise(mapping, bytes, MADV_HUGEPAGE); /* Faults on small pages would cost more than the copies. */
+    model->host_tier = mapping;
+    model->transfers = memory_new(model->plan.capacity.limits.transfers, sizeof *model->transfers);
+    return true;
+}
+
 static void place_buffers(struct model *model)
 {
     const struct capacity *capacity = &model->plan.capacity;
@@ -72,30 +94,55 @@ static void place_buffers(struct model *model)
 static bool load(struct model *model, const struct engine_options *options, const struct weight_source *source,
                  struct error *err)
 {
-    if (!shard_config(&model->config, source->config, source->shard.size, err) ||
-        !plan_memory(model, options, source, err) || !allocate(model, err))
+    if (!plan_memory(model, options, source, err))
+        return false;
+    memory_plan_log(&model->plan);
+    if (!allocate(model, err) || !map_host_tier(model, err))
         return false;
     place_buffers(model);
     return weights_load(&model->weights, source, model->backend, model->memory[MEMORY_WEIGHTS], err);
 }
 
-bool model_open(struct model *model, const struct engine_options *options, const struct backend *backend,
-                struct error *err)
+/* Calls `use` with the checkpoint open. */
+static bool with_checkpoint(struct model *model, const struct engine_options *options,
+                            bool (*use)(struct model *, const struct engine_options *, const struct weight_source *,
+                                        struct error *),
+                            struct error *err)
 {
-    model->backend = backend;
     struct config config;
     if (!(options->shape ? config_published(&config, options->shape, err) : config_read(&config, options->folder, err)))
         return false;
 
     bool seeded = options->shape || options->dummy_weights;
     struct safetensors *files = seeded ? NULL : safetensors_open(options->folder, err);
-    bool ok = (seeded || files) && load(model, options, &(struct weight_source){&config, files, ONLY_RANK}, err);
+    bool ok = (seeded || files) && use(model, options, &(struct weight_source){&config, files, ONLY_RANK}, err);
     safetensors_close(files);
     return ok;
 }
 
+bool model_plan(struct memory_plan *plan, const struct engine_options *options, const struct backend *backend,
+                struct error *err)
+{
+    struct model *model = memory_new(1, sizeof *model);
+    model->backend = backend;
+    bool ok = with_checkpoint(model, options, plan_memory, err);
+    *plan = model->plan;
+    free(model);
+    return ok;
+}
+
+bool model_open(struct model *model, const struct engine_options *options, const struct backend *backend,
+                struct error *err)
+{
+    model->backend = backend;
+    return with_checkpoint(model, options, load, err);
+}
+
 void model_close(struct model *model)
 {
+    if (model->host_tier)
+        munmap(model->host_tier, model->plan.host_blocks * model->plan.block_bytes);
+    free(model->transfers);
     for (int i = 0; i < MODEL_ALLOCATIONS; i++)
         if (model->memory[i])
             model->backend->ops->release(model->backend->device, model->memory[i]);

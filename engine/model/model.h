@@ -14,8 +14,13 @@ struct model {
     struct buffers buffers;
     struct slot_memory slots[CONFIG_MAX_LAYERS]; /* by a DeltaNet layer's index */
     char *memory[MODEL_ALLOCATIONS];
+    char *host_tier;            /* [plan.host_blocks]; a page of it costs nothing until it is written */
+    struct transfer *transfers; /* [limits.transfers], scratch */
 };
 
+/* Only plans memory, from the config and the tensors' headers. */
+bool model_plan(struct memory_plan *plan, const struct engine_options *options, const struct backend *backend,
+                struct error *err);
 /* Plans memory, allocates it and loads the weights. Close the model after a failure too. */
 bool model_open(struct model *model, const struct engine_options *options, const struct backend *backend,
                 struct error *err);

@@ -5,6 +5,15 @@ struct pass pass_new(const struct model *model, const struct step_counts *counts
 {
     const struct buffers *buffers = &model->buffers;
     struct inbox inbox = inbox_at(buffers->inbox, counts);
+    struct outbox outbox = outbox_at(buffers->outbox, counts);
+    struct snapshots snapshots = {
+        .arena = model->memory[MEMORY_BLOCKS],
+        .block_bytes = model->plan.block_bytes,
+        .blocks = inbox.snapshot_blocks,
+        .count = counts->snapshots,
+        .blocks_each = counts->blocks_each,
+        .faults = outbox.faults,
+    };
     struct batch batch = {
         .segments = inbox.segments,
         .tiles = inbox.tiles,
@@ -19,6 +28,7 @@ struct pass pass_new(const struct model *model, const struct step_counts *counts
         .history = buffers->history,
         .max_pages = model->plan.capacity.max_pages,
         .vocab_size = model->config.vocab_size,
+        .snapshots = snapshots,
     };
     return (struct pass){
         .model = model,
@@ -26,7 +36,7 @@ struct pass pass_new(const struct model *model, const struct step_counts *counts
         .device = model->backend->device,
         .counts = *counts,
         .inbox = inbox,
-        .outbox = outbox_at(buffers->outbox, counts),
+        .outbox = outbox,
         .batch = batch,
     };
 }

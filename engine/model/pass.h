@@ -22,6 +22,8 @@ struct pass {
 struct pass pass_new(const struct model *model, const struct step_counts *counts);
 /* Applies the step's updates. Their number varies, so no graph holds this. */
 void pass_begin(const struct pass *pass);
+void snapshots_before_forward(const struct pass *pass, const struct step *step);
+void snapshots_after_forward(const struct pass *pass, const struct step *step);
 /* Up to the logits of the draws, and the scores of prompt tokens. */
 void pass_forward(struct pass *pass);
 /* The draws, and their scores if `scored`. */
@@ -35,6 +37,7 @@ void project_in(const struct pass *pass, void *out, int stride, const struct pro
 /* A block's last projection. The next prologue adds it to the residual. */
 void project_out(const struct pass *pass, const void *in, const struct projection *projection);
 
+struct deltanet_args deltanet_arguments(const struct pass *pass, const struct deltanet *deltanet);
 void deltanet_forward(const struct pass *pass, const struct deltanet *deltanet);
 void attention_forward(const struct pass *pass, const struct attention *attention);
 void ffn_forward(const struct pass *pass, const struct ffn *ffn);

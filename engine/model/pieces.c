@@ -29,7 +29,7 @@ struct chunk {
     void *staged;
 };
 
-struct transfer {
+struct loading {
     const struct backend *backend;
     const struct piece *piece, *end; /* the first of these is done up to `row` */
     int row;
@@ -103,71 +103,71 @@ static bool read_chunks(const struct chunk *chunks, int count, struct error *err
     return ok;
 }
 
-static int cut_round(struct transfer *transfer, void *staging, struct chunk chunks[ROUND_CHUNKS])
+static int cut_round(struct loading *loading, void *staging, struct chunk chunks[ROUND_CHUNKS])
 {
     struct region region = {.base = staging};
     int count = 0;
-    while (transfer->piece < transfer->end && count < ROUND_CHUNKS && region.used + CHUNK_BYTES <= ROUND_BYTES) {
-        const struct piece *piece = transfer->piece;
-        int rows = MIN((int)(CHUNK_BYTES / row_bytes(piece)), piece->rows.count - transfer->row);
+    while (loading->piece < loading->end && count < ROUND_CHUNKS && region.used + CHUNK_BYTES <= ROUND_BYTES) {
+        const struct piece *piece = loading->piece;
+        int rows = MIN((int)(CHUNK_BYTES / row_bytes(piece)), piece->rows.count - loading->row);
         chunks[count++] =
-            (struct chunk){piece, {transfer->row, rows}, region_take(&region, (size_t)rows, row_bytes(piece))};
-        transfer->row += rows;
-        if (transfer->row == piece->rows.count) {
-            transfer->piece++;
-            transfer->row = 0;
+            (struct chunk){piece, {loading->row, rows}, region_take(&region, (size_t)rows, row_bytes(piece))};
+        loading->row += rows;
+        if (loading->row == piece->rows.count) {
+            loading->piece++;
+            loading->row = 0;
         }
     }
     return count;
 }
 
-static void upload_chunk(struct transfer *transfer, const struct chunk *chunk)
+static void upload_chunk(struct loading *loading, const struct chunk *chunk)
 {
-    const struct backend *backend = transfer->backend;
+    const struct backend *backend = loading->backend;
     size_t stride = row_bytes(chunk->piece);
     size_t bytes = (size_t)chunk->rows.count * stride;
     backend->ops->upload(backend->device, (char *)chunk->piece->to + (size_t)chunk->rows.first * stride, chunk->staged,
                          bytes);
-    transfer->done_bytes += bytes;
+    loading->done_bytes += bytes;
 }
 
-static void report_progress(struct transfer *transfer)
+static void report_progress(struct loading *loading)
 {
-    if (clock_now() - transfer->reported_at < PROGRESS_SECONDS)
+    if (clock_now() - loading->reported_at < PROGRESS_SECONDS)
         return;
-    transfer->reported_at = clock_now();
-    log_info("loading weights: %.1f of %.1f GiB", gibibytes(transfer->done_bytes), gibibytes(transfer->total_bytes));
+    loading->reported_at = clock_now();
+    log_info("loading weights: %.1f of %.1f GiB", gibibytes(loading->done_bytes), gibibytes(loading->total_bytes));
 }
 
-static bool run_rounds(struct transfer *transfer, char *staging, struct error *err)
+static bool run_rounds(struct loading *loading, char *staging, struct error *err)
 {
-    const struct backend *backend = transfer->backend;
-    for (int round = 0; transfer->piece < transfer->end; round++) {
+    const struct backend *backend = loading->backend;
+    for (int round = 0; loading->piece < loading->end; round++) {
         int buffer = round % STAGING_BUFFERS;
         if (round >= STAGING_BUFFERS && !backend_wait(backend, buffer, clock_now() + BACKEND_START_UP_SECONDS, err))
             return false;
         struct chunk chunks[ROUND_CHUNKS];
-        int count = cut_round(transfer, staging + (size_t)buffer * ROUND_BYTES, chunks);
+        int count = cut_round(loading, staging + (size_t)buffer * ROUND_BYTES, chunks);
         if (!read_chunks(chunks, count, err))
             return false;
         for (int i = 0; i < count; i++)
-            upload_chunk(transfer, &chunks[i]);
+            upload_chunk(loading, &chunks[i]);
         backend->ops->signal(backend->device, buffer);
-        report_progress(transfer);
+        report_progress(loading);
     }
     return true;
 }
 
 bool pieces_read(const struct piece *pieces, size_t count, const struct backend *backend, struct error *err)
 {
-    struct transfer transfer = {.backend = backend, .piece = pieces, .end = pieces + count, .reported_at = clock_now()};
+    struct loading loading = {.backend = backend, .piece = pieces, .end = pieces + count, .reported_at = clock_now()};
     for (size_t i = 0; i < count; i++)
-        transfer.total_bytes += (size_t)pieces[i].rows.count * row_bytes(&pieces[i]);
+        loading.total_bytes += (size_t)pieces[i].rows.count * row_bytes(&pieces[i]);
 
     char *staging = backend->ops->allocate_staging(backend->device, (size_t)STAGING_BUFFERS * ROUND_BYTES);
     if (!staging)
         return error_set(err, ERROR_SYSTEM, "there is no host memory to stage the weights in");
-    bool ok = run_rounds(&transfer, staging, err);
+    bool ok = run_rounds(&loading, staging, err);
     /* Copies may still be reading the staging memory, after a failure too. */
     struct error later;
     ok = backend_drain(backend, 0, ok ? err : &later) && ok;

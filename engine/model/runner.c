@@ -24,6 +24,7 @@ struct runner {
     struct graphs graphs;
     struct flight flights[STEPS_IN_FLIGHT];
     uint64_t finished, collected; /* counts of steps */
+    uint64_t transfers_started;
 };
 
 static void start_flight(struct runner *runner, const struct step *step, int padding, const struct bucket *bucket)
@@ -36,18 +37,22 @@ static void start_flight(struct runner *runner, const struct step *step, int pad
     flight->bucket = bucket;
 
     struct pass *pass = &flight->pass;
-    pass->ops->upload(pass->device, runner->model.buffers.inbox, flight->inbox, inbox.bytes);
+    if (inbox.bytes)
+        pass->ops->upload(pass->device, runner->model.buffers.inbox, flight->inbox, inbox.bytes);
     pass_begin(pass);
+    snapshots_before_forward(pass, step);
+    runner->transfers_started += step->transfer_count > 0;
     if (bucket)
         pass->ops->graph_launch(pass->device, bucket->forward);
-    else
+    else if (counts.rows)
         pass_forward(pass);
+    snapshots_after_forward(pass, step);
 }
 
 static void forward(struct executor *executor, const struct step *step)
 {
     struct runner *runner = (struct runner *)executor;
-    bool only_decodes = step->decodes == step->segment_count;
+    bool only_decodes = step->decodes && step->decodes == step->segment_count;
     const struct bucket *bucket = only_decodes ? graphs_find(&runner->graphs, step->decodes) : NULL;
     start_flight(runner, step, bucket ? bucket->decodes - step->decodes : 0, bucket);
 }
@@ -74,7 +79,8 @@ static void finish(struct executor *executor, const struct step *step)
     else
         pass_finish(pass, scored);
 
-    size_t bytes = scored || step->prompt_query_count ? pass->outbox.bytes : pass->outbox.token_bytes;
+    size_t bytes =
+        scored || step->prompt_query_count || step->copy_count ? pass->outbox.bytes : pass->outbox.token_bytes;
     if (bytes)
         pass->ops->download(pass->device, flight->outbox, runner->model.buffers.outbox, bytes);
     pass->ops->signal(pass->device, index);
@@ -89,8 +95,15 @@ static bool collect(struct executor *executor, double deadline, struct step_resu
         return false;
 
     struct outbox outbox = outbox_at(flight->outbox, &flight->pass.counts);
-    *result = (struct step_result){outbox.tokens, outbox.scores, outbox.prompt_scores};
+    *result = (struct step_result){outbox.tokens, outbox.scores, outbox.prompt_scores, outbox.faults};
     return true;
+}
+
+static bool poll_transfers(struct executor *executor, uint64_t *done, struct error *err)
+{
+    const struct backend *backend = &((struct runner *)executor)->backend;
+    *done = backend->ops->transfers_done(backend->device);
+    return backend_check(backend, err);
 }
 
 static bool rehearse(struct runner *runner, const struct step *step, int padding, const struct bucket *bucket,
@@ -131,6 +144,22 @@ static bool warm_up_prefills(struct runner *runner, struct step *step, struct er
     return true;
 }
 
+/* A slot's first token goes into a snapshot and back, by every way that there is. */
+static bool warm_up_snapshots(struct runner *runner, struct step *step, struct error *err)
+{
+    int blocks = step->limits.snapshot_blocks;
+    for (enum copy_kind kind = COPY_SAVE; kind <= COPY_CAPTURE && 0 < blocks && blocks < runner->executor.blocks;
+         kind++) {
+        plan_rehearsal(step, 1, 1);
+        step_copies(step)[step->copy_count++] = (struct snapshot_copy){.kind = kind, .position = 1};
+        for (int i = 0; i < blocks; i++)
+            step_snapshot_blocks(step, 0)[i] = 1 + i;
+        if (!rehearse(runner, step, 0, NULL, err))
+            return false;
+    }
+    return true;
+}
+
 /* Steps of nothing but padding. A graph's first launch sets it up on the device, so each gets one. */
 static bool warm_up_decodes(struct runner *runner, struct step *step, bool record, struct error *err)
 {
@@ -152,7 +181,8 @@ static bool warm_up(struct runner *runner, const struct engine_options *options,
     double start = clock_now();
     bool record = runner->backend.ops->graph_begin && !options->enforce_eager;
     struct step *step = step_new(&runner->executor.limits);
-    bool ok = warm_up_prefills(runner, step, err) && warm_up_decodes(runner, step, record, err);
+    bool ok = warm_up_prefills(runner, step, err) && warm_up_snapshots(runner, step, err) &&
+              warm_up_decodes(runner, step, record, err);
     free(step);
     if (!ok)
         return error_wrap(err, "warm-up");
@@ -183,12 +213,16 @@ static bool start(struct runner *runner, const struct engine_options *options, s
         .limits = plan->capacity.limits,
         .slots = plan->slots,
         .blocks = plan->blocks,
+        .host_blocks = plan->host_blocks,
+        .block_bytes = plan->block_bytes,
         .context_len = plan->context_len,
         .vocab_size = runner->model.config.vocab_size,
+        .attention_parity = config_attention_parity(&runner->model.config),
         .synchronous = backend_is_host(&runner->backend),
         .forward = forward,
         .finish = finish,
         .collect = collect,
+        .poll_transfers = poll_transfers,
     };
     /* The CPU has nothing to load or record. */
     return allocate_flights(runner, err) && (runner->executor.synchronous || warm_up(runner, options, err));
@@ -226,10 +260,11 @@ void runner_close(struct runner *runner)
 {
     if (!runner)
         return;
-    /* Steps that were never collected still use the memory. If the device has failed, nothing does. */
+    /* Steps that were never collected, and transfers, still use the memory. If the device has failed, nothing does. */
     struct error ignored;
     if (runner->collected < runner->finished)
         backend_drain(&runner->backend, STEPS_IN_FLIGHT, &ignored);
+    backend_drain_transfers(&runner->backend, runner->transfers_started);
 
     graphs_release(&runner->graphs, &runner->backend);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {

@@ -5,7 +5,22 @@
 
 #include "engine/base/memory.h"
 
-enum step_array { SEGMENTS, TOKENS, PAGE_UPDATES, HISTORY_UPDATES, PROMPT_QUERIES, STEP_ARRAYS };
+enum step_array {
+    SEGMENTS,
+    TOKENS,
+    PAGE_UPDATES,
+    HISTORY_UPDATES,
+    PROMPT_QUERIES,
+    COPIES,
+    SNAPSHOT_BLOCKS,
+    TRANSFERS,
+    STEP_ARRAYS
+};
+
+int step_most_copies(const struct step_limits *limits)
+{
+    return limits->snapshot_blocks ? 2 * limits->segments + limits->captures : 0;
+}
 
 static size_t array_offset(const struct step_limits *limits, enum step_array array)
 {
@@ -15,6 +30,9 @@ static size_t array_offset(const struct step_limits *limits, enum step_array arr
         [PAGE_UPDATES] = (size_t)limits->page_updates * sizeof(struct page_update),
         [HISTORY_UPDATES] = (size_t)limits->history_updates * sizeof(struct history_update),
         [PROMPT_QUERIES] = (size_t)limits->rows * sizeof(struct prompt_query),
+        [COPIES] = (size_t)step_most_copies(limits) * sizeof(struct snapshot_copy),
+        [SNAPSHOT_BLOCKS] = (size_t)step_most_copies(limits) * limits->snapshot_blocks * sizeof(int32_t),
+        [TRANSFERS] = (size_t)limits->transfers * sizeof(struct block_transfer),
     };
     size_t offset = roundup(sizeof(struct step), _Alignof(struct segment));
     for (enum step_array earlier = SEGMENTS; earlier < array; earlier++)
@@ -62,4 +80,19 @@ struct history_update *step_history_updates(const struct step *step)
 struct prompt_query *step_prompt_queries(const struct step *step)
 {
     return array_start(step, PROMPT_QUERIES);
+}
+
+struct snapshot_copy *step_copies(const struct step *step)
+{
+    return array_start(step, COPIES);
+}
+
+int32_t *step_snapshot_blocks(const struct step *step, int copy)
+{
+    return (int32_t *)array_start(step, SNAPSHOT_BLOCKS) + (size_t)copy * step->limits.snapshot_blocks;
+}
+
+struct block_transfer *step_transfers(const struct step *step)
+{
+    return array_start(step, TRANSFERS);
 }

@@ -13,6 +13,32 @@ struct step_limits {
     int rows;
     int page_updates;
     int history_updates; /* at least the vocabulary or the context, whichever is smaller: one sequence always fits */
+    int snapshot_blocks; /* of every snapshot; 0 with caching off */
+    int captures;        /* copies of that kind; each of the other two is at most one a slot */
+    int transfers;       /* at least the arena's blocks */
+};
+
+enum { NO_BLOCK = -1 };
+
+/* A step does its saves, starts its transfers, does its restores, and then runs its segments, with their captures. */
+enum copy_kind {
+    COPY_SAVE,    /* from a slot as its last segment left it; the same step may give the slot to another sequence */
+    COPY_RESTORE, /* into a slot, whose next segment is a prefill from that position */
+    COPY_CAPTURE, /* from inside the slot's prefill in this step; a slot's are listed in the order of their positions */
+};
+
+/* Between a slot and a snapshot. A snapshot's last block holds the unfinished KV page, and the others the state. */
+struct snapshot_copy {
+    int32_t kind;
+    int32_t slot, position;
+    int32_t drawn; /* of a save: see struct state_copy */
+    int32_t page;  /* the block of the sequence's own unfinished page, or NO_BLOCK at a page's edge */
+};
+
+/* One block between the arena and the host tier. It goes on beside later steps: see struct executor. */
+struct block_transfer {
+    int32_t block, host_block;
+    int32_t to_host;
 };
 
 /* Asks how likely `query.token` is to follow a prefill row. */
@@ -27,6 +53,7 @@ struct step {
     int32_t draws;   /* the first segments, decodes included */
     int32_t segment_count, rows;
     int32_t page_update_count, history_update_count, prompt_query_count;
+    int32_t copy_count, transfer_count; /* a step may have these or page updates, and no segment */
 };
 
 /* Empty. Release it with free(). */
@@ -41,9 +68,16 @@ struct page_update *step_page_updates(const struct step *step);
 struct history_update *step_history_updates(const struct step *step);
 /* Room for one a row. */
 struct prompt_query *step_prompt_queries(const struct step *step);
+struct snapshot_copy *step_copies(const struct step *step);
+/* [limits.snapshot_blocks], of one copy's snapshot. The copies' lists follow each other. */
+int32_t *step_snapshot_blocks(const struct step *step, int copy);
+struct block_transfer *step_transfers(const struct step *step);
+
+int step_most_copies(const struct step_limits *limits);
 
 struct step_result {
     const int32_t *tokens;                   /* [draws]; NO_TOKEN where a logit was not finite */
     const struct token_score *scores;        /* [draws], where the segment asked */
     const struct token_score *prompt_scores; /* [prompt_query_count] */
+    const int32_t *faults;                   /* [copy_count]; 1 where a state that was copied is not finite */
 };

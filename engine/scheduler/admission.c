@@ -13,6 +13,7 @@ enum {
 
 static void preempt(struct scheduler *scheduler, struct sequence *sequence)
 {
+    scheduler_save(scheduler, sequence);
     cache_release(scheduler->cache, &sequence->lease);
     sequence->phase = PHASE_WAITING;
     sequence->preempted = true;
@@ -28,7 +29,7 @@ bool admission_make_room(struct scheduler *scheduler)
     struct sequence *sequence = TAILQ_FIRST(&scheduler->running);
     while (sequence) {
         if (sequence->phase != PHASE_DECODE ||
-            cache_extend(scheduler->cache, &sequence->lease, sequence->computed + 1)) {
+            cache_extend(scheduler->cache, &sequence->lease, sequence->computed + 1) != CACHE_FULL) {
             sequence = TAILQ_NEXT(sequence, link);
             continue;
         }
@@ -46,7 +47,7 @@ bool admission_make_room(struct scheduler *scheduler)
 /* The last token of a sequence is drawn but never computed. */
 static bool may_need_a_page(const struct sequence *sequence)
 {
-    return cache_pages_for(sequence->max_len - 1) > sequence->lease.pages;
+    return cache_pages_for(sequence->max_len - 1) > sequence->lease.page_count;
 }
 
 /* Admitting into the last pages would buy a prefill that the next few decodes preempt. */
@@ -66,10 +67,23 @@ static bool has_vacancy(const struct scheduler *scheduler)
            scheduler->stats.running < MIN(executor->limits.segments, executor->limits.rows);
 }
 
+static void count_lookup(struct engine_stats *stats, struct sequence *sequence)
+{
+    const struct cache_lease *lease = &sequence->lease;
+    sequence->cached_tokens = lease->start;
+    stats->queried_tokens += sequence->prompt_len;
+    /* A longer prompt that came later may have been computed first. */
+    stats->matched_tokens += MAX(sequence->matched_tokens, lease->start);
+    stats->cached_tokens += lease->start;
+    stats->fetched_tokens += lease->from_host ? lease->start : 0;
+}
+
 static void start(struct scheduler *scheduler, struct sequence *sequence)
 {
-    sequence->phase = PHASE_PREFILL;
-    sequence->computed = 0;
+    if (!sequence->preempted)
+        count_lookup(&scheduler->stats, sequence);
+    sequence->phase = PHASE_RESTORING;
+    sequence->computed = sequence->lease.start;
     sequence->mapped_pages = 0;
     TAILQ_REMOVE(&scheduler->waiting, sequence, link);
     sequence_list_insert(&scheduler->running, sequence);
@@ -77,29 +91,39 @@ static void start(struct scheduler *scheduler, struct sequence *sequence)
     scheduler->stats.running++;
 }
 
-void admission_admit(struct scheduler *scheduler)
+/* One that follows another's prefill stands aside: it holds up nobody, and nobody overtakes it. */
+static void start_waiting(struct scheduler *scheduler)
 {
-    struct sequence *next = TAILQ_FIRST(&scheduler->waiting);
-    if (!next)
-        return;
-
     int spare_pages = spare_pages_wanted(scheduler);
     int misses = 0;
+    struct sequence *first_miss = NULL;
+    struct sequence *next = TAILQ_FIRST(&scheduler->waiting);
     while (next && misses < ADMISSION_LOOKAHEAD && has_vacancy(scheduler)) {
-        struct sequence *first = TAILQ_FIRST(&scheduler->waiting);
+        if (first_miss && first_miss->overtaken == MAX_OVERTAKES)
+            return;
         struct sequence *sequence = next;
         next = TAILQ_NEXT(sequence, link);
-        if (sequence != first && first->overtaken == MAX_OVERTAKES)
-            return;
 
-        if (cache_acquire(scheduler->cache, &sequence->lease, sequence->confirmed, spare_pages)) {
+        struct cache_need need = {sequence->confirmed, sequence_reuse_limit(sequence), spare_pages};
+        enum cache_answer answer = cache_acquire(scheduler->cache, &sequence->lease, &sequence->path, &need);
+        if (answer == CACHE_GRANTED) {
             start(scheduler, sequence);
             spare_pages += may_need_a_page(sequence);
-            first->overtaken += sequence != first;
+            if (first_miss)
+                first_miss->overtaken++;
         } else if (sequence->preempted) {
             return; /* Pages are short, so whoever overtook it would be preempted next. */
-        } else {
-            misses++;
+        } else if (answer != CACHE_FOLLOW && misses++ == 0) {
+            first_miss = sequence;
         }
     }
+}
+
+void admission_admit(struct scheduler *scheduler)
+{
+    if (scheduler->stats.waiting)
+        start_waiting(scheduler);
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence; sequence = TAILQ_NEXT(sequence, link))
+        if (sequence->phase == PHASE_RESTORING && cache_restore(scheduler->cache, &sequence->lease))
+            sequence->phase = PHASE_PREFILL;
 }

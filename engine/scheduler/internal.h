@@ -1,6 +1,7 @@
 /* What the scheduler's own files share. */
 #pragma once
 
+#include "engine/scheduler/pace.h"
 #include "engine/scheduler/scheduler.h"
 
 /* A step, and whose its segments are. */
@@ -26,20 +27,24 @@ struct scheduler {
     uint64_t arrivals;
 
     struct flight flights[STEPS_IN_FLIGHT]; /* step n is at n % STEPS_IN_FLIGHT */
-    uint64_t steps_planned;                 /* stats.steps of them are complete */
+    uint64_t steps_planned, steps_retired;
+    struct pace pace;
 
     struct chunk *chunks; /* [slots], scratch */
     int32_t *history;     /* [vocab_size], scratch; all zero between uses */
 };
 
-/* Gives every decoding sequence a page for its next row, preempting where it must. False if that has to wait for the
- * steps in flight. */
+/* Gives every decoding sequence a page for its next row, preempting where it must; one whose page is about to be free
+ * sits the step out. False if a preemption has to wait for the steps in flight. */
 bool admission_make_room(struct scheduler *scheduler);
-/* Starts the waiting sequences that fit. */
+/* Starts the waiting sequences that fit, and those whose prefix has come from the host tier. */
 void admission_admit(struct scheduler *scheduler);
 
+/* Has the cache keep the state that a running sequence has reached. */
+void scheduler_save(struct scheduler *scheduler, struct sequence *sequence);
 /* Sends the sequence's EVENT_END, and frees it unless a step in flight names it. `cause` goes with END_ERROR. */
 void scheduler_end(struct scheduler *scheduler, struct sequence *sequence, enum engine_end end,
                    const struct error *cause);
-/* Takes the oldest step out of flight, and frees the ended sequences that only it named. */
-void scheduler_retire_step(struct scheduler *scheduler);
+/* Takes the oldest step out of flight, and frees the ended sequences that only it named. With no result, the step
+ * was abandoned. */
+void scheduler_retire_step(struct scheduler *scheduler, const struct step_result *result);

@@ -1,14 +1,18 @@
 /* Planning a step: a row for every decoding sequence, then chunks of prefill in the rows that are left. */
 #include "engine/scheduler/internal.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
 #include "engine/base/clock.h"
 #include "kernels/ops.h"
 
-/* Streams wait for the whole step, so prefill gets no more rows than this beside them. */
-enum { PREFILL_ROWS_BESIDE_DECODES = 512 };
+/* What is left of a step for prefill. */
+struct budget {
+    int rows;
+    double work; /* see struct pace */
+};
 
 static int rows_left(const struct sequence *sequence)
 {
@@ -18,13 +22,13 @@ static int rows_left(const struct sequence *sequence)
 /* Tells the device of the pages under the sequence's next `rows`. Returns how many of the rows now have one. */
 static int map_pages(struct step *step, struct sequence *sequence, int rows)
 {
-    int pages = cache_pages_for(sequence->computed + rows);
+    int pages = MIN(cache_pages_for(sequence->computed + rows), sequence->lease.page_count);
     while (sequence->mapped_pages < pages && step->page_update_count < step->limits.page_updates) {
         int index = sequence->mapped_pages++;
         step_page_updates(step)[step->page_update_count++] =
-            (struct page_update){.slot = sequence->lease.slot, .index = index, .block = sequence->lease.blocks[index]};
+            (struct page_update){sequence->lease.slot, index, sequence->lease.pages[index]->blocks[TIER_DEVICE]};
     }
-    return MIN(rows, sequence->mapped_pages * PAGE_TOKENS - sequence->computed);
+    return MIN(rows, MAX(0, sequence->mapped_pages * PAGE_TOKENS - sequence->computed));
 }
 
 static void add_segment(struct flight *flight, struct sequence *sequence, enum segment_kind kind, int rows)
@@ -65,32 +69,36 @@ static void plan_decodes(struct scheduler *scheduler, struct flight *flight)
     }
 }
 
-static int prefill_budget(const struct step *step)
+/* A prefill that others wait for is as urgent as they are. */
+static int rows_to_goal(const struct sequence *sequence)
 {
-    int rows = step->limits.rows - step->rows;
-    return step->decodes ? MIN(rows, PREFILL_ROWS_BESIDE_DECODES) : rows;
+    int awaited = sequence->lease.awaited - sequence->computed;
+    return awaited > 0 ? awaited : rows_left(sequence);
 }
 
-static int compare_rows_left(const void *left, const void *right)
+static int compare_urgency(const void *left, const void *right)
 {
     const struct sequence *a = ((const struct chunk *)left)->sequence;
     const struct sequence *b = ((const struct chunk *)right)->sequence;
-    if (rows_left(a) != rows_left(b))
-        return rows_left(a) - rows_left(b);
+    if (rows_to_goal(a) != rows_to_goal(b))
+        return rows_to_goal(a) - rows_to_goal(b);
     return (a->arrival > b->arrival) - (a->arrival < b->arrival);
 }
 
-/* Returns the rows that it gave. */
-static int grow_chunk(struct chunk *chunk, int budget)
+/* Gives the chunk up to `share` of the budget. */
+static void grow_chunk(const struct pace *pace, struct chunk *chunk, struct budget *budget, double share)
 {
-    int rows = MIN(budget, rows_left(chunk->sequence) - chunk->rows);
+    int position = chunk->sequence->computed + chunk->rows;
+    int rows = MIN((int)ceil(share * budget->rows), rows_left(chunk->sequence) - chunk->rows);
+    rows = pace_rows_within(pace, position, rows, share * budget->work);
     chunk->rows += rows;
-    return rows;
+    budget->rows -= rows;
+    budget->work -= pace_work(pace, position, rows);
 }
 
 /* Half of the budget goes to the oldest prefill, so that none starves. The rest goes to those nearest their end, so
  * that a short prompt does not wait for a long one. Returns the number of chunks; the oldest's is the first. */
-static int share_budget(struct scheduler *scheduler, int budget)
+static int share_budget(struct scheduler *scheduler, const struct step *step)
 {
     struct chunk *chunks = scheduler->chunks;
     int count = 0;
@@ -100,15 +108,20 @@ static int share_budget(struct scheduler *scheduler, int budget)
     if (!count)
         return 0;
 
+    const struct pace *pace = &scheduler->pace;
     struct chunk *oldest = &chunks[0];
-    budget -= grow_chunk(oldest, (budget + 1) / 2);
-    qsort(chunks + 1, count - 1, sizeof *chunks, compare_rows_left);
+    struct budget budget = {
+        .rows = step->limits.rows - step->rows,
+        .work = step->decodes ? pace_budget(pace, oldest->sequence->computed) : INFINITY,
+    };
+    grow_chunk(pace, oldest, &budget, 0.5);
+    qsort(chunks + 1, count - 1, sizeof *chunks, compare_urgency);
     for (int i = 1; i < count; i++) {
-        if (compare_rows_left(oldest, &chunks[i]) < 0)
-            budget -= grow_chunk(oldest, budget);
-        budget -= grow_chunk(&chunks[i], budget);
+        if (compare_urgency(oldest, &chunks[i]) < 0)
+            grow_chunk(pace, oldest, &budget, 1);
+        grow_chunk(pace, &chunks[i], &budget, 1);
     }
-    grow_chunk(oldest, budget);
+    grow_chunk(pace, oldest, &budget, 1);
     return count;
 }
 
@@ -118,13 +131,15 @@ static bool chunk_draws(const struct chunk *chunk)
     return chunk->rows == rows_left(sequence) && sequence->confirmed < sequence->max_len;
 }
 
-/* Lists what the penalties know of each token that the sequence has seen. False if the step may have no room. */
-static bool restore_history(struct scheduler *scheduler, struct step *step, const struct sequence *sequence)
+static bool history_fits(const struct scheduler *scheduler, const struct step *step, const struct sequence *sequence)
 {
     int room = step->limits.history_updates - step->history_update_count;
-    if (MIN(sequence->confirmed, scheduler->executor->vocab_size) > room)
-        return false;
+    return MIN(sequence->confirmed, scheduler->executor->vocab_size) <= room;
+}
 
+/* Lists what the penalties know of each token that the sequence has seen. */
+static void restore_history(struct scheduler *scheduler, struct step *step, const struct sequence *sequence)
+{
     int32_t *history = scheduler->history;
     for (int i = 0; i < sequence->prompt_len; i++)
         history[sequence->tokens[i]] = HISTORY_IN_PROMPT;
@@ -139,17 +154,20 @@ static bool restore_history(struct scheduler *scheduler, struct step *step, cons
                 (struct history_update){.slot = sequence->lease.slot, .token = token, .value = history[token]};
         history[token] = 0;
     }
-    return true;
 }
 
-/* Adds the updates that the chunk needs, and shortens it where the step has no room for them. */
+/* Adds the updates and snapshots that the chunk needs, and shortens it where the step has no room for them. */
 static void add_chunk_updates(struct scheduler *scheduler, struct step *step, struct chunk *chunk)
 {
     struct sequence *sequence = chunk->sequence;
+    if (!chunk->rows)
+        return;
     chunk->rows = map_pages(step, sequence, chunk->rows);
-    if (chunk_draws(chunk) && sampling_has_penalties(&sequence->sampling) &&
-        !restore_history(scheduler, step, sequence))
+    if (chunk_draws(chunk) && sampling_has_penalties(&sequence->sampling) && !history_fits(scheduler, step, sequence))
         chunk->rows--;
+    chunk->rows = cache_prefill(scheduler->cache, &sequence->lease, chunk->rows);
+    if (chunk_draws(chunk) && sampling_has_penalties(&sequence->sampling))
+        restore_history(scheduler, step, sequence);
 }
 
 /* The row at one position scores the prompt's token at the next. */
@@ -187,7 +205,7 @@ static void add_prefill(struct flight *flight, const struct chunk *chunk)
 static void plan_prefills(struct scheduler *scheduler, struct flight *flight)
 {
     struct chunk *chunks = scheduler->chunks;
-    int count = share_budget(scheduler, prefill_budget(flight->step));
+    int count = share_budget(scheduler, flight->step);
 
     /* The chunks that draw come first in the step, so the others are put off. */
     int put_off = 0;
@@ -212,11 +230,13 @@ const struct step *scheduler_plan(struct scheduler *scheduler)
     admission_admit(scheduler);
 
     struct flight *flight = &scheduler->flights[scheduler->steps_planned % STEPS_IN_FLIGHT];
-    step_clear(flight->step);
+    struct step *step = flight->step;
+    step_clear(step);
     plan_decodes(scheduler, flight);
     plan_prefills(scheduler, flight);
-    if (!flight->step->segment_count)
+    cache_fill_step(scheduler->cache, step);
+    if (!step->segment_count && !step->page_update_count && !step->copy_count && !step->transfer_count)
         return NULL;
     scheduler->steps_planned++;
-    return flight->step;
+    return step;
 }

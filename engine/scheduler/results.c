@@ -8,18 +8,29 @@
 
 #include "engine/base/log.h"
 
-static void end_with_bad_logits(struct scheduler *scheduler, struct sequence *sequence, int position)
+/* The value may have come from any page or state of its prefix, so no snapshot of that is kept. */
+static void end_corrupted(struct scheduler *scheduler, struct sequence *sequence, const char *value, int position)
 {
     struct error cause;
-    error_format(&cause, ERROR_DEVICE, "the model gave a logit that is not finite for position %d", position);
+    error_format(&cause, ERROR_DEVICE, "the model gave a %s that is not finite for position %d", value, position);
     log_error("request %" PRIu64 ": %s", sequence->id, cause.message);
+    scheduler->stats.corrupted++;
+    cache_distrust(scheduler->cache, &sequence->path);
     scheduler_end(scheduler, sequence, END_ERROR, &cause);
 }
 
 /* `score` may be NULL. */
-static void send_token(struct scheduler *scheduler, struct engine_event event, const struct token_score *score,
-                       int top_count)
+static void send_token(struct scheduler *scheduler, const struct sequence *sequence, int position,
+                       const struct token_score *score)
 {
+    bool in_prompt = position < sequence->prompt_len;
+    int top_count = in_prompt ? sequence->prompt_logprobs : sequence->sampling.logprobs;
+    struct engine_event event = {
+        .kind = in_prompt ? EVENT_PROMPT_TOKEN : EVENT_TOKEN,
+        .id = sequence->id,
+        .token = sequence->tokens[position],
+        .cached_tokens = sequence->cached_tokens,
+    };
     if (!score) {
         event_list_add(scheduler->events, &event);
         return;
@@ -39,11 +50,10 @@ static void take_prompt_score(struct scheduler *scheduler, struct sequence *sequ
     if (sequence->phase == PHASE_ENDED)
         return;
     if (isnan(score->logprob)) {
-        end_with_bad_logits(scheduler, sequence, position);
+        end_corrupted(scheduler, sequence, "logit", position);
         return;
     }
-    struct engine_event event = {.kind = EVENT_PROMPT_TOKEN, .id = sequence->id, .token = sequence->tokens[position]};
-    send_token(scheduler, event, score, sequence->prompt_logprobs);
+    send_token(scheduler, sequence, position, score);
 }
 
 static void take_prompt_scores(struct scheduler *scheduler, const struct flight *flight,
@@ -71,28 +81,42 @@ static void take_draw(struct scheduler *scheduler, struct sequence *sequence, co
                       int index)
 {
     int32_t token = result->tokens[index];
-    int top_count = sequence->sampling.logprobs;
-    const struct token_score *score = top_count == NO_LOGPROBS ? NULL : &result->scores[index];
+    const struct token_score *score = sequence->sampling.logprobs == NO_LOGPROBS ? NULL : &result->scores[index];
     if (token == NO_TOKEN || (score && isnan(score->logprob))) {
-        end_with_bad_logits(scheduler, sequence, sequence->confirmed);
+        end_corrupted(scheduler, sequence, "logit", sequence->confirmed);
         return;
     }
 
     sequence_append(sequence, token);
     scheduler->stats.generated_tokens++;
-    struct engine_event event = {.kind = EVENT_TOKEN, .id = sequence->id, .token = token};
-    send_token(scheduler, event, score, top_count);
+    send_token(scheduler, sequence, sequence->confirmed - 1, score);
     if (sequence_stops_at(sequence, token))
         scheduler_end(scheduler, sequence, END_STOP, NULL);
     else if (sequence->confirmed == sequence->max_len)
         scheduler_end(scheduler, sequence, END_LENGTH, NULL);
 }
 
-void scheduler_complete(struct scheduler *scheduler, const struct step_result *result)
+static void take_faults(struct scheduler *scheduler, const struct flight *flight, const struct step_result *result)
 {
-    const struct flight *flight = &scheduler->flights[scheduler->stats.steps % STEPS_IN_FLIGHT];
+    const struct snapshot_copy *copies = step_copies(flight->step);
+    for (int i = 0; i < flight->step->copy_count; i++) {
+        if (!result->faults[i] || copies[i].kind != COPY_CAPTURE)
+            continue;
+        int owner = 0;
+        while (step_segments(flight->step)[owner].slot != copies[i].slot)
+            owner++;
+        if (flight->sequences[owner]->phase != PHASE_ENDED)
+            end_corrupted(scheduler, flight->sequences[owner], "state", copies[i].position);
+    }
+}
+
+void scheduler_complete(struct scheduler *scheduler, const struct step_result *result, double seconds)
+{
+    const struct flight *flight = &scheduler->flights[scheduler->steps_retired % STEPS_IN_FLIGHT];
     const struct segment *segments = step_segments(flight->step);
+    pace_observe(&scheduler->pace, flight->step, seconds);
     take_prompt_scores(scheduler, flight, result);
+    take_faults(scheduler, flight, result);
     for (int i = 0; i < flight->step->segment_count; i++) {
         struct sequence *sequence = flight->sequences[i];
         if (sequence->phase == PHASE_ENDED)
@@ -104,5 +128,5 @@ void scheduler_complete(struct scheduler *scheduler, const struct step_result *r
         else if (computed == sequence->max_len) /* it only scores its prompt */
             scheduler_end(scheduler, sequence, END_LENGTH, NULL);
     }
-    scheduler_retire_step(scheduler);
+    scheduler_retire_step(scheduler, result);
 }

@@ -3,6 +3,7 @@
 
 #include <search.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "engine/base/clock.h"
 #include "engine/base/memory.h"
@@ -11,7 +12,8 @@ struct scheduler *scheduler_new(const struct executor *executor, struct event_li
 {
     struct scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->executor = executor;
-    scheduler->cache = cache_new(executor->slots, executor->blocks);
+    scheduler->cache = cache_new(executor);
+    scheduler->pace = pace_new(executor->attention_parity);
     scheduler->events = events;
     TAILQ_INIT(&scheduler->waiting);
     TAILQ_INIT(&scheduler->running);
@@ -24,18 +26,19 @@ struct scheduler *scheduler_new(const struct executor *executor, struct event_li
     return scheduler;
 }
 
-void scheduler_free(struct scheduler *scheduler)
+size_t scheduler_free(struct scheduler *scheduler)
 {
     while (scheduler_steps_in_flight(scheduler))
-        scheduler_retire_step(scheduler);
+        scheduler_retire_step(scheduler, NULL);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
         free(scheduler->flights[i].step);
         free(scheduler->flights[i].sequences);
     }
-    cache_free(scheduler->cache);
+    size_t lost = cache_free(scheduler->cache);
     free(scheduler->chunks);
     free(scheduler->history);
     free(scheduler);
+    return lost;
 }
 
 static int compare_ids(const void *left, const void *right)
@@ -51,7 +54,26 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence)
     TAILQ_INSERT_TAIL(&scheduler->waiting, sequence, link);
     scheduler->stats.waiting++;
     if (!tsearch(sequence, &scheduler->by_id, compare_ids))
-        scheduler_end(scheduler, sequence, END_ERROR, &(struct error){ERROR_SYSTEM, "out of host memory"});
+        memory_exhausted();
+
+    struct cache_prompt prompt = {
+        .tokens = sequence->tokens,
+        .length = sequence->prompt_len,
+        .boundaries = sequence->boundaries,
+        .boundary_count = sequence->boundary_count,
+        .salt = sequence->cache_salt,
+    };
+    sequence->matched_tokens = cache_open_path(scheduler->cache, &sequence->path, &prompt);
+}
+
+/* A row in flight past the confirmed tokens is left out. */
+void scheduler_save(struct scheduler *scheduler, struct sequence *sequence)
+{
+    if (sequence->phase == PHASE_RESTORING)
+        return;
+    bool drawn = sequence->phase != PHASE_PREFILL && sequence->prompt_len < sequence->max_len;
+    cache_save(scheduler->cache, &sequence->lease, sequence->tokens, MIN(sequence->computed, sequence->confirmed),
+               drawn);
 }
 
 void scheduler_cancel(struct scheduler *scheduler, uint64_t id)
@@ -81,8 +103,9 @@ static void release_if_unused(struct scheduler *scheduler, struct sequence *sequ
 {
     if (sequence->phase != PHASE_ENDED || sequence->steps_in_flight)
         return;
-    if (sequence->lease.pages)
+    if (sequence->lease.page_count)
         cache_release(scheduler->cache, &sequence->lease);
+    cache_close_path(scheduler->cache, &sequence->path);
     sequence_free(sequence);
 }
 
@@ -98,6 +121,12 @@ static void unlist(struct scheduler *scheduler, struct sequence *sequence)
     }
 }
 
+/* No later prompt holds the whole of an output that was cut off, but a retry may use a prefill that was. */
+static bool ends_in_useful_state(const struct sequence *sequence, enum engine_end end)
+{
+    return end == END_STOP || end == END_LENGTH || (end == END_CANCELLED && sequence->phase == PHASE_PREFILL);
+}
+
 void scheduler_end(struct scheduler *scheduler, struct sequence *sequence, enum engine_end end,
                    const struct error *cause)
 {
@@ -108,36 +137,46 @@ void scheduler_end(struct scheduler *scheduler, struct sequence *sequence, enum 
         .end = end,
         .error = cause,
         .queue_seconds = left_queue_at - sequence->submitted_at,
+        .cached_tokens = sequence->cached_tokens,
     };
     event_list_add(scheduler->events, &event);
+    if (ends_in_useful_state(sequence, end))
+        scheduler_save(scheduler, sequence);
     unlist(scheduler, sequence);
     sequence->phase = PHASE_ENDED;
     release_if_unused(scheduler, sequence);
 }
 
-void scheduler_retire_step(struct scheduler *scheduler)
+void scheduler_retire_step(struct scheduler *scheduler, const struct step_result *result)
 {
-    const struct flight *flight = &scheduler->flights[scheduler->stats.steps++ % STEPS_IN_FLIGHT];
+    const struct flight *flight = &scheduler->flights[scheduler->steps_retired++ % STEPS_IN_FLIGHT];
+    scheduler->stats.steps += flight->step->segment_count > 0;
+    cache_complete_step(scheduler->cache, flight->step, result);
     for (int i = 0; i < flight->step->segment_count; i++) {
         flight->sequences[i]->steps_in_flight--;
         release_if_unused(scheduler, flight->sequences[i]);
     }
 }
 
+void scheduler_finish_transfers(struct scheduler *scheduler, uint64_t done)
+{
+    cache_finish_transfers(scheduler->cache, done);
+}
+
 int scheduler_steps_in_flight(const struct scheduler *scheduler)
 {
-    return (int)(scheduler->steps_planned - scheduler->stats.steps);
+    return (int)(scheduler->steps_planned - scheduler->steps_retired);
 }
 
 bool scheduler_idle(const struct scheduler *scheduler)
 {
-    return !scheduler->stats.waiting && !scheduler->stats.running && !scheduler_steps_in_flight(scheduler);
+    return !scheduler->stats.waiting && !scheduler->stats.running && !scheduler_steps_in_flight(scheduler) &&
+           !cache_busy(scheduler->cache);
 }
 
 struct engine_stats scheduler_stats(const struct scheduler *scheduler)
 {
     struct engine_stats stats = scheduler->stats;
-    stats.slots_used = cache_slots_used(scheduler->cache);
-    stats.pages_used = cache_pages_used(scheduler->cache);
+    cache_count(scheduler->cache, &stats);
     return stats;
 }

@@ -9,8 +9,8 @@ struct scheduler;
 
 /* Events are added to `events` as they happen. */
 struct scheduler *scheduler_new(const struct executor *executor, struct event_list *events);
-/* Every request must have ended. Steps still in flight are forgotten. */
-void scheduler_free(struct scheduler *scheduler);
+/* Every request must have ended. Steps still in flight are forgotten. Returns what cache_free() does. */
+size_t scheduler_free(struct scheduler *scheduler);
 
 /* Takes ownership. */
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
@@ -19,12 +19,14 @@ void scheduler_cancel(struct scheduler *scheduler, uint64_t id);
 void scheduler_abort(struct scheduler *scheduler, const struct error *cause);
 
 /* The next step, which is in flight from now on; fewer than STEPS_IN_FLIGHT may be already. NULL if there is no work,
- * or none until a step in flight completes. */
+ * or none until a step in flight or a transfer completes. */
 const struct step *scheduler_plan(struct scheduler *scheduler);
-/* Takes in the result of the oldest step in flight. */
-void scheduler_complete(struct scheduler *scheduler, const struct step_result *result);
+/* Takes in the result of the oldest step in flight, and the time that it ran. */
+void scheduler_complete(struct scheduler *scheduler, const struct step_result *result, double seconds);
+/* Takes in what the executor's poll_transfers() gave. */
+void scheduler_finish_transfers(struct scheduler *scheduler, uint64_t done);
 
 int scheduler_steps_in_flight(const struct scheduler *scheduler);
-/* No request and no step in flight. */
+/* No request, and no step, copy or transfer under way. */
 bool scheduler_idle(const struct scheduler *scheduler);
 struct engine_stats scheduler_stats(const struct scheduler *scheduler);

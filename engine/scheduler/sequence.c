@@ -38,6 +38,16 @@ static bool check_prompt_tokens(const struct engine_request *request, int vocab_
     return true;
 }
 
+static bool check_boundaries(const struct engine_request *request, struct error *err)
+{
+    for (int i = 0; i < request->boundary_count; i++)
+        if (request->boundaries[i] < (i ? request->boundaries[i - 1] : 0) ||
+            request->boundaries[i] > request->prompt_len)
+            return error_set(err, ERROR_INVALID, "boundary %d is out of order or outside the prompt",
+                             request->boundaries[i]);
+    return true;
+}
+
 static bool check_sampling(const struct engine_sampling *sampling, struct error *err)
 {
     const struct {
@@ -72,8 +82,8 @@ static bool check_top_count(const char *name, int count, struct error *err)
 static bool check_request(const struct engine_request *request, const struct executor *executor, struct error *err)
 {
     return check_lengths(request, executor->context_len, err) &&
-           check_prompt_tokens(request, executor->vocab_size, err) && check_sampling(&request->sampling, err) &&
-           check_top_count("logprobs", request->logprobs, err) &&
+           check_prompt_tokens(request, executor->vocab_size, err) && check_boundaries(request, err) &&
+           check_sampling(&request->sampling, err) && check_top_count("logprobs", request->logprobs, err) &&
            check_top_count("prompt_logprobs", request->prompt_logprobs, err);
 }
 
@@ -111,6 +121,9 @@ struct sequence *sequence_new(const struct engine_request *request, const struct
         .prompt_logprobs = MIN(request->prompt_logprobs, executor->vocab_size),
         .stop_tokens = memory_copy(request->stop_tokens, request->stop_token_count, sizeof(int32_t)),
         .stop_token_count = request->stop_token_count,
+        .boundaries = memory_copy(request->boundaries, request->boundary_count, sizeof(int)),
+        .boundary_count = request->boundary_count,
+        .cache_salt = string_copy(request->cache_salt ? request->cache_salt : ""),
         .tokens = memory_copy(request->prompt, request->prompt_len, sizeof(int32_t)),
         .token_capacity = request->prompt_len,
         .prompt_len = request->prompt_len,
@@ -126,6 +139,8 @@ struct sequence *sequence_new(const struct engine_request *request, const struct
 void sequence_free(struct sequence *sequence)
 {
     free(sequence->stop_tokens);
+    free(sequence->boundaries);
+    free(sequence->cache_salt);
     free(sequence->tokens);
     free(sequence);
 }
@@ -139,6 +154,12 @@ void sequence_append(struct sequence *sequence, int32_t token)
 bool sequence_stops_at(const struct sequence *sequence, int32_t token)
 {
     return bsearch(&token, sequence->stop_tokens, sequence->stop_token_count, sizeof token, compare_tokens) != NULL;
+}
+
+int sequence_reuse_limit(const struct sequence *sequence)
+{
+    bool scoring = sequence->prompt_logprobs != NO_LOGPROBS && sequence->prompt_queried < sequence->prompt_len - 1;
+    return scoring ? sequence->prompt_queried : sequence->confirmed - 1;
 }
 
 void sequence_list_insert(struct sequence_list *list, struct sequence *sequence)

@@ -9,11 +9,12 @@
 #include "engine/model/executor.h"
 
 enum sequence_phase {
-    PHASE_WAITING, /* holds nothing: new, or preempted */
-    PHASE_PREFILL, /* holds a lease, and has known tokens left to compute */
-    PHASE_DECODE,  /* its next token is on the device */
-    PHASE_CLOSING, /* its last step is planned */
-    PHASE_ENDED,   /* has had its EVENT_END, and keeps its lease while a step in flight names it */
+    PHASE_WAITING,   /* holds no memory: new, or preempted */
+    PHASE_RESTORING, /* holds a lease, and waits for its prefix to come from the host tier */
+    PHASE_PREFILL,   /* holds a lease, and has known tokens left to compute */
+    PHASE_DECODE,    /* its next token is on the device */
+    PHASE_CLOSING,   /* its last step is planned */
+    PHASE_ENDED,     /* has had its EVENT_END, and keeps its lease while a step in flight names it */
 };
 
 struct sequence {
@@ -22,6 +23,9 @@ struct sequence {
     int prompt_logprobs;
     int32_t *stop_tokens; /* sorted */
     int stop_token_count;
+    int *boundaries;
+    int boundary_count;
+    char *cache_salt;
 
     int32_t *tokens; /* [confirmed]: the prompt, then the output */
     size_t token_capacity;
@@ -35,6 +39,8 @@ struct sequence {
     int prompt_counted; /* prompt tokens in the stats */
 
     enum sequence_phase phase;
+    struct cache_path path;
+    int matched_tokens, cached_tokens; /* of the prompt: see struct engine_stats */
     struct cache_lease lease;
     int mapped_pages; /* of the lease, those in the device's page table */
     int steps_in_flight;
@@ -54,6 +60,8 @@ void sequence_free(struct sequence *sequence);
 
 void sequence_append(struct sequence *sequence, int32_t token);
 bool sequence_stops_at(const struct sequence *sequence, int32_t token);
+/* The most tokens that may come from the cache: not the last, nor one whose successor is still to be scored. */
+int sequence_reuse_limit(const struct sequence *sequence);
 
 /* Keeps the list oldest first. It searches from the front, so new arrivals should be appended instead. */
 void sequence_list_insert(struct sequence_list *list, struct sequence *sequence);

@@ -39,6 +39,8 @@ void cpu_begin(struct device *device, const struct begin_args *args)
         const struct page_update *update = &args->page_updates[i];
         batch->page_table[(size_t)update->slot * batch->max_pages + update->index] = update->block;
     }
+    for (int i = 0; i < batch->snapshots.count; i++)
+        batch->snapshots.faults[i] = 0;
     update_histories(args);
     complete_segments(batch);
 }

@@ -19,6 +19,7 @@ struct device {
     int threads;
     char description[DEVICE_MESSAGE_BYTES];
     char failure[DEVICE_MESSAGE_BYTES];
+    uint64_t transfers_done;
 
     float *normed; /* a linear's input after its prologue */
     size_t normed_floats;
@@ -69,6 +70,10 @@ static inline void cpu_rms_norm(const struct device *device, float *out, const f
 void cpu_fail(struct device *device, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 void cpu_begin(struct device *device, const struct begin_args *args);
+void cpu_deltanet_save(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                       int count);
+void cpu_deltanet_restore(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                          int count);
 void cpu_embed(struct device *device, void *out, const struct matrix *table, const struct batch *batch);
 void cpu_linear(struct device *device, const struct linear_args *args);
 void cpu_deltanet_prefill(struct device *device, const struct deltanet_args *args);

@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/cpu.h"
 
-enum { DIM = DELTANET_HEAD_DIM, STATE_FLOATS = DIM * DIM };
+enum { DIM = DELTANET_HEAD_DIM, STATE_FLOATS = DIM * DIM, WINDOW_ROWS = CONV_WIDTH - 1 };
 
 static const float unit_epsilon = 1e-6F;
 static const float softplus_linear_from = 20;
@@ -37,9 +37,17 @@ static const float *input_row(const struct deltanet_args *args, const struct seg
     return (const float *)args->in + (size_t)(segment->first_row + row) * args->in_stride;
 }
 
-static float *ring_row(const struct deltanet_args *args, const struct segment *segment, int position)
+static float *ring_row(const struct deltanet_args *args, int slot, int position)
 {
-    return (float *)args->conv_rows + ((size_t)segment->slot * CONV_RING + position % CONV_RING) * conv_channels(args);
+    return (float *)args->conv_rows + ((size_t)slot * CONV_RING + position % CONV_RING) * conv_channels(args);
+}
+
+/* The input at a position, from this step or an earlier one. NULL before position 0. */
+static const float *conv_input(const struct deltanet_args *args, const struct segment *segment, int position)
+{
+    if (position >= segment->position)
+        return input_row(args, segment, position - segment->position);
+    return position >= 0 ? ring_row(args, segment->slot, position) : NULL;
 }
 
 static float *output_of(const struct head *head, int row)
@@ -48,9 +56,14 @@ static float *output_of(const struct head *head, int row)
            ((size_t)(head->segment->first_row + row) * head->args->value_heads + head->index) * DIM;
 }
 
-static size_t slot_index(const struct head *head)
+static float *state_of(const struct deltanet_args *args, int slot, int head)
 {
-    return (size_t)head->segment->slot * head->args->value_heads + head->index;
+    return args->states + ((size_t)slot * args->value_heads + head) * STATE_FLOATS;
+}
+
+static struct update *log_of(const struct deltanet_args *args, int slot, int head)
+{
+    return (struct update *)args->logs + ((size_t)slot * args->value_heads + head) * LOG_RING;
 }
 
 static void convolve(float out[DIM], const struct head *head, int row, int first_channel)
@@ -59,11 +72,9 @@ static void convolve(float out[DIM], const struct head *head, int row, int first
     const float *weights = head->args->conv + (size_t)first_channel * CONV_WIDTH;
     memset(out, 0, DIM * sizeof *out);
     for (int tap = 0; tap < CONV_WIDTH; tap++) {
-        int source = row - (CONV_WIDTH - 1) + tap;
-        if (segment->position + source < 0)
+        const float *in = conv_input(head->args, segment, segment->position + row - WINDOW_ROWS + tap);
+        if (!in)
             continue;
-        const float *in = source >= 0 ? input_row(head->args, segment, source)
-                                      : ring_row(head->args, segment, segment->position + source);
         for (int i = 0; i < DIM; i++)
             out[i] += weights[i * CONV_WIDTH + tap] * in[first_channel + i];
     }
@@ -86,6 +97,15 @@ static float softplus(float x)
 static void apply(const struct device *device, float *state, const struct update *update)
 {
     device->vector->rank_one(state, update->decay, update->key, update->value, DIM, DIM);
+}
+
+/* out = the slot's state, with its pending updates up to `position`. */
+static void replay_log(const struct device *device, float *out, const struct deltanet_args *args, int slot, int head,
+                       int folded, int position)
+{
+    memcpy(out, state_of(args, slot, head), STATE_FLOATS * sizeof *out);
+    for (int pending = folded; pending < position; pending++)
+        apply(device, out, &log_of(args, slot, head)[pending % LOG_RING]);
 }
 
 /* out = S^T probe */
@@ -131,14 +151,67 @@ static void advance(const struct head *head, int row, float *state, struct updat
     norm_and_gate(head, output_of(head, row), z + (size_t)head->index * DIM);
 }
 
+static float *saved_state(const struct deltanet_args *args, int snapshot, int head)
+{
+    return snapshot_address(&args->batch->snapshots, snapshot,
+                            args->snapshot_states + sizeof(float) * head * STATE_FLOATS);
+}
+
+/* DIM channels of a row of the window. A whole row may lie in two blocks. */
+static float *saved_channels(const struct deltanet_args *args, int snapshot, int row, int channel)
+{
+    return snapshot_address(&args->batch->snapshots, snapshot,
+                            args->snapshot_conv + sizeof(float) * (row * conv_channels(args) + channel));
+}
+
+static void check_saved(const struct deltanet_args *args, int snapshot, const float *values, int count)
+{
+    bool finite = true;
+    for (int i = 0; i < count; i++)
+        finite &= isfinite(values[i]);
+    if (!finite) {
+#pragma omp atomic write
+        args->batch->snapshots.faults[snapshot] = 1;
+    }
+}
+
+static void save_window(const struct deltanet_args *args, const struct segment *segment, int snapshot, int position)
+{
+    static const float zeros[DIM];
+    for (int row = 0; row < WINDOW_ROWS; row++) {
+        const float *in = conv_input(args, segment, position - WINDOW_ROWS + row);
+        for (int channel = 0; channel < conv_channels(args); channel += DIM) {
+            float *saved = saved_channels(args, snapshot, row, channel);
+            memcpy(saved, in ? in + channel : zeros, sizeof zeros);
+            check_saved(args, snapshot, saved, DIM);
+        }
+    }
+}
+
+static void capture(const struct head *head, const float *state, int snapshot, int rows)
+{
+    memcpy(saved_state(head->args, snapshot, head->index), state, STATE_FLOATS * sizeof *state);
+    check_saved(head->args, snapshot, state, STATE_FLOATS);
+    if (head->index == 0)
+        save_window(head->args, head->segment, snapshot, head->segment->position + rows);
+}
+
 static void prefill_head(const struct head *head)
 {
-    float *state = head->args->states + slot_index(head) * STATE_FLOATS;
-    if (head->segment->position == 0)
+    const struct segment *segment = head->segment;
+    float *state = state_of(head->args, segment->slot, head->index);
+    if (segment->position == 0)
         memset(state, 0, STATE_FLOATS * sizeof *state);
+
+    const struct tile *tiles = head->args->batch->tiles + segment->first_tile;
     struct update update;
-    for (int row = 0; row < head->segment->rows; row++)
-        advance(head, row, state, &update);
+    int row = 0;
+    for (const struct tile *tile = tiles; tile < tiles + segment->tiles; tile++) {
+        for (int end = row + tile->rows; row < end; row++)
+            advance(head, row, state, &update);
+        if (tile->snapshot != NO_SNAPSHOT)
+            capture(head, state, tile->snapshot, row);
+    }
 }
 
 static void decode_head(const struct head *head)
@@ -148,22 +221,18 @@ static void decode_head(const struct head *head)
         memset(output_of(head, 0), 0, DIM * sizeof(float));
         return;
     }
-    float *stored = head->args->states + slot_index(head) * STATE_FLOATS;
-    struct update *log = (struct update *)head->args->logs + slot_index(head) * LOG_RING;
-
+    const struct deltanet_args *args = head->args;
     _Alignas(CACHE_LINE_BYTES) float state[STATE_FLOATS];
-    memcpy(state, stored, sizeof state);
-    for (int position = segment->folded; position < segment->position; position++)
-        apply(head->device, state, &log[position % LOG_RING]);
+    replay_log(head->device, state, args, segment->slot, head->index, segment->folded, segment->position);
     if (segment_folded_after(segment) != segment->folded)
-        memcpy(stored, state, sizeof state);
-    advance(head, 0, state, &log[segment->position % LOG_RING]);
+        memcpy(state_of(args, segment->slot, head->index), state, sizeof state);
+    advance(head, 0, state, &log_of(args, segment->slot, head->index)[segment->position % LOG_RING]);
 }
 
 static void keep_conv_rows(const struct deltanet_args *args, const struct segment *segment)
 {
     for (int row = segment->rows - cpu_min(segment->rows, CONV_RING); row < segment->rows; row++)
-        memcpy(ring_row(args, segment, segment->position + row), input_row(args, segment, row),
+        memcpy(ring_row(args, segment->slot, segment->position + row), input_row(args, segment, row),
                conv_channels(args) * sizeof(float));
 }
 
@@ -195,4 +264,34 @@ void cpu_deltanet_prefill(struct device *device, const struct deltanet_args *arg
 void cpu_deltanet_decode(struct device *device, const struct deltanet_args *args)
 {
     run_segments(device, args, 0, args->batch->decodes, decode_head);
+}
+
+void cpu_deltanet_save(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                       int count)
+{
+    for (const struct state_copy *copy = copies; copy < copies + count; copy++) {
+        int folded = copy->drawn ? args->batch->cursors[copy->slot].folded : copy->position;
+        for (int head = 0; head < args->value_heads; head++) {
+            float *saved = saved_state(args, copy->snapshot, head);
+            replay_log(device, saved, args, copy->slot, head, folded, copy->position);
+            check_saved(args, copy->snapshot, saved, STATE_FLOATS);
+        }
+        struct segment next = {.slot = copy->slot, .position = copy->position};
+        save_window(args, &next, copy->snapshot, copy->position);
+    }
+}
+
+void cpu_deltanet_restore(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                          int count)
+{
+    (void)device;
+    for (const struct state_copy *copy = copies; copy < copies + count; copy++) {
+        for (int head = 0; head < args->value_heads; head++)
+            memcpy(state_of(args, copy->slot, head), saved_state(args, copy->snapshot, head),
+                   STATE_FLOATS * sizeof(float));
+        for (int row = WINDOW_ROWS - cpu_min(copy->position, WINDOW_ROWS); row < WINDOW_ROWS; row++)
+            for (int channel = 0; channel < conv_channels(args); channel += DIM)
+                memcpy(ring_row(args, copy->slot, copy->position - WINDOW_ROWS + row) + channel,
+                       saved_channels(args, copy->snapshot, row, channel), DIM * sizeof(float));
+    }
 }

@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/format.h"
+#include "kernels/cpu/host_memory.h"
 
 enum { MAPPING_HEADER_BYTES = 4096 }; /* holds the mapping's length, and keeps what follows on a page boundary */
 
@@ -71,26 +72,10 @@ static const char *describe(struct device *device)
     return device->description;
 }
 
-/* Unlike sysconf(), the kernel's estimate counts the file cache that it would give up. */
-static size_t available_bytes(void)
-{
-    static const char label[] = "MemAvailable:";
-    size_t bytes = (size_t)sysconf(_SC_AVPHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    FILE *file = fopen("/proc/meminfo", "re");
-    if (!file)
-        return bytes;
-    char line[128];
-    while (fgets(line, sizeof line, file))
-        if (strncmp(line, label, strlen(label)) == 0)
-            bytes = strtoull(line + strlen(label), NULL, 10) * 1024;
-    (void)fclose(file);
-    return bytes;
-}
-
 static void measure_memory(struct device *device, size_t *free_bytes, size_t *total_bytes)
 {
     (void)device;
-    *free_bytes = available_bytes();
+    *free_bytes = host_memory_available("");
     *total_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
 }
 
@@ -127,6 +112,18 @@ static void copy(struct device *device, void *to, const void *from, size_t bytes
     (void)device;
     if (bytes)
         memcpy(to, from, bytes);
+}
+
+static void transfer(struct device *device, const struct transfer *transfers, int count)
+{
+    for (int i = 0; i < count; i++)
+        copy(device, transfers[i].to, transfers[i].from, transfers[i].bytes);
+    device->transfers_done++;
+}
+
+static uint64_t transfers_done(struct device *device)
+{
+    return device->transfers_done;
 }
 
 static void fill(struct device *device, void *to, int byte, size_t bytes)
@@ -190,6 +187,9 @@ const struct ops cpu_ops = {
     .release_staging = release,
     .upload = copy,
     .download = copy,
+    .copy = copy,
+    .transfer = transfer,
+    .transfers_done = transfers_done,
     .fill = fill,
     .fill_random = fill_random,
     .read = read_memory,
@@ -199,6 +199,8 @@ const struct ops cpu_ops = {
     .failure = failure,
 
     .begin = cpu_begin,
+    .deltanet_save = cpu_deltanet_save,
+    .deltanet_restore = cpu_deltanet_restore,
     .embed = cpu_embed,
     .linear = cpu_linear,
     .deltanet_prefill = cpu_deltanet_prefill,

@@ -9,6 +9,9 @@ static __global__ void complete_batch(struct batch batch, const struct page_upda
     for (int i = threadIdx.x; i < update_count; i += THREADS)
         batch.page_table[(size_t)updates[i].slot * batch.max_pages + updates[i].index] = updates[i].block;
 
+    for (int i = threadIdx.x; i < batch.snapshots.count; i += THREADS)
+        batch.snapshots.faults[i] = 0;
+
     for (int i = threadIdx.x; i < batch.segment_count; i += THREADS) {
         struct segment *segment = &batch.segments[i];
         if (segment->kind == SEGMENT_PREFILL) {

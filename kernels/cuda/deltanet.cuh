@@ -71,6 +71,36 @@ struct deltanet : deltanet_args {
         return logs + (((size_t)slot * value_heads + head) * LOG_RING + position % LOG_RING) * LOG_ENTRY_FLOATS;
     }
 
+    __device__ float *saved_state(int snapshot, int head) const
+    {
+        return (float *)snapshot_address(&step.snapshots, snapshot,
+                                         snapshot_states + head * HEAD * HEAD * sizeof(float));
+    }
+
+    __device__ uint4 *saved_conv(int snapshot, int row, int channel) const
+    {
+        return (uint4 *)snapshot_address(&step.snapshots, snapshot,
+                                         snapshot_conv + (row * channels() + channel) * sizeof(bf16));
+    }
+
+    __device__ void report_saved(int snapshot, bool finite) const
+    {
+        if (!finite)
+            step.snapshots.faults[snapshot] = 1;
+    }
+
+    __device__ void save_conv(int snapshot, int row, int channel, uint4 vector) const
+    {
+        float x[VECTOR];
+        unpack(x, vector);
+        bool finite = true;
+#pragma unroll
+        for (int i = 0; i < VECTOR; i++)
+            finite &= isfinite(x[i]);
+        *saved_conv(snapshot, row, channel) = vector;
+        report_saved(snapshot, finite);
+    }
+
     /* The projections that become beta and the decay. */
     __device__ float2 strength_inputs(int row, int head) const
     {

@@ -6,17 +6,9 @@
  * the log:
  *
  *     u = beta * (v - decay * S^T k)        o = decay * S^T q + (k . q) * u */
-#include "kernels/cuda/deltanet.cuh"
+#include "kernels/cuda/deltanet_state.cuh"
 
-constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int WARP_ROWS = HEAD / WARPS;
 enum { QUERY, KEY, VALUE, PROJECTIONS };
-
-struct log_entry {
-    float4 key[WARP], value[WARP];
-    float decay, padding[3];
-};
-static_assert(sizeof(log_entry) == LOG_ENTRY_FLOATS * sizeof(float));
 
 struct shared {
     log_entry log[LOG_FOLD];
@@ -58,36 +50,6 @@ DEVICE float2 finish_conv(const deltanet &d, const segment &s, int head, const c
         *(uint32_t *)(d.conv_row(s.slot, s.position) + conv.channel) = pair;
     float2 x = unpack(pair);
     return {silu(conv.sum.x + conv.last_tap.x * x.x), silu(conv.sum.y + conv.last_tap.y * x.y)};
-}
-
-DEVICE void fetch_log(log_entry *log, const deltanet &d, const segment &s, int head)
-{
-    constexpr int ENTRY_VECTORS = sizeof(log_entry) / sizeof(uint4);
-    for (int i = threadIdx.x; i < (s.position - s.folded) * ENTRY_VECTORS; i += THREADS)
-        copy_async((uint4 *)log + i,
-                   (const uint4 *)d.log_entry(s.slot, head, s.folded + i / ENTRY_VECTORS) + i % ENTRY_VECTORS);
-    copy_commit();
-}
-
-/* Newest first, so that each entry costs one multiply-add an element. */
-DEVICE void replay_log(float4 (&state)[WARP_ROWS], const log_entry *log, int pending)
-{
-    float decay = 1;
-    for (int entry = 0; entry < pending; entry++)
-        decay *= log[entry].decay;
-#pragma unroll
-    for (int row = 0; row < WARP_ROWS; row++)
-        state[row] = decay * state[row];
-
-    decay = 1;
-    for (int entry = pending - 1; entry >= 0; entry--) {
-        const float *key = (const float *)log[entry].key + warp_index() * WARP_ROWS;
-        float4 value = decay * log[entry].value[lane_index()];
-#pragma unroll
-        for (int row = 0; row < WARP_ROWS; row++)
-            state[row] = state[row] + key[row] * value;
-        decay *= log[entry].decay;
-    }
 }
 
 DEVICE float4 recall(const float4 (&state)[WARP_ROWS], const float4 *vector)
@@ -159,12 +121,9 @@ static __global__ void __launch_bounds__(THREADS, 2) deltanet_decode(const __gri
         return;
     }
 
-    fetch_log(memory.log, d, s, head);
-    float4 *stored = (float4 *)d.state(s.slot, head) + warp_index() * WARP_ROWS * WARP + lane_index();
     float4 state[WARP_ROWS];
-#pragma unroll
-    for (int row = 0; row < WARP_ROWS; row++)
-        state[row] = __ldcs(stored + row * WARP);
+    fetch_log(memory.log, d, s.slot, head, s.folded, s.position);
+    load_state(state, d.state(s.slot, head));
     bool convolves = threadIdx.x < PROJECTIONS * HEAD / 2, finishes = warp_index() == WARPS - 1;
     conv_pair conv = convolves ? start_conv(d, s, head) : conv_pair{};
     copy_wait<0>();
@@ -172,9 +131,7 @@ static __global__ void __launch_bounds__(THREADS, 2) deltanet_decode(const __gri
 
     replay_log(state, memory.log, s.position - s.folded);
     if (segment_folded_after(&s) != s.folded)
-#pragma unroll
-        for (int row = 0; row < WARP_ROWS; row++)
-            __stcs(stored + row * WARP, state[row]);
+        store_state(d.state(s.slot, head), state);
 
     gates g = finishes ? load_gates(d, s, head) : gates{};
     await_previous_kernel();

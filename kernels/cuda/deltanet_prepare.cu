@@ -171,6 +171,16 @@ DEVICE void solve(shared &memory)
     }
 }
 
+/* The tile's blocks share out the window that follows its last row. */
+DEVICE void save_window(const deltanet &d, const window &w)
+{
+    int row_vectors = d.channels() / VECTOR;
+    for (int i = blockIdx.x * THREADS + threadIdx.x; i < (CONV_WIDTH - 1) * row_vectors; i += gridDim.x * THREADS) {
+        int row = i / row_vectors, channel = i % row_vectors * VECTOR;
+        d.save_conv(w.rows.snapshot, row, channel, load_input(d, w, w.rows.rows - (CONV_WIDTH - 1) + row, channel));
+    }
+}
+
 static __global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_constant__ deltanet d, prepared to)
 {
     extern __shared__ uint4 bytes[];
@@ -182,6 +192,8 @@ static __global__ void __launch_bounds__(THREADS, 3) prepare(const __grid_consta
     window w = {t, s.slot, s.first_row, s.position};
     await_previous_kernel();
 
+    if (d.step.snapshots.count && t.snapshot != NO_SNAPSHOT)
+        save_window(d, w);
     convolve_keys(&memory.keys, &to.keys[tile_index * d.key_heads + key_head], d, w, key_head);
     __syncthreads();
     float key_key[8][4] = {}, query_key[8][4] = {};

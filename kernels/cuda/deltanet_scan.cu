@@ -141,6 +141,16 @@ DEVICE void visit_state(float (&state)[HEAD / 8][4], float *stored, columns c, V
             visit(state[n][i], stored[fragment_column(n, i) * HEAD + c.first + fragment_row(i)]);
 }
 
+DEVICE void save_state(float (&state)[HEAD / 8][4], const deltanet &d, int snapshot, columns c)
+{
+    bool finite = true;
+    visit_state(state, d.saved_state(snapshot, c.head), c, [&](float &held, float &stored) {
+        stored = held;
+        finite &= isfinite(held);
+    });
+    d.report_saved(snapshot, finite);
+}
+
 static __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ deltanet d, prepared from)
 {
     extern __shared__ uint4 bytes[];
@@ -177,6 +187,8 @@ static __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ d
         float out[TOKEN_GROUPS][4] = {};
         scan_tile(state, out, stages[index % 2], values);
         store_outputs(d, current, c, out);
+        if (d.step.snapshots.count && current.snapshot != NO_SNAPSHOT)
+            save_state(state, d, current.snapshot, c);
     }
     admit_next_kernel();
     visit_state(state, d.state(s.slot, c.head), c, [](float &held, float &stored) { stored = held; });

@@ -1,6 +1,6 @@
 /* The CUDA back end's table, and the entries of it that are calls to the runtime: the device, memory, fences and
  * graphs. One thread at a time. */
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/courier.cuh"
 
 #include <algorithm>
 #include <stdarg.h>
@@ -127,6 +127,7 @@ static void cuda_close(struct device *device)
 {
     if (device->stream)
         cudaStreamSynchronize(device->stream);
+    courier_close(device->courier);
     if (device->blas)
         cublasDestroy(device->blas);
     for (cudaEvent_t fence : device->fences)
@@ -206,7 +207,8 @@ static size_t cuda_workspace_bytes(struct device *device, const struct workload 
 static bool cuda_reserve(struct device *device, const struct workload *workload)
 {
     device->scratch_bytes = scratch_bytes(device, workload);
-    return device_check(device, cudaMalloc(&device->scratch, device->scratch_bytes), "allocating the workspace") &&
+    return device_check(device, courier_open(&device->courier), "preparing for transfers") &&
+           device_check(device, cudaMalloc(&device->scratch, device->scratch_bytes), "allocating the workspace") &&
            device_check(device, cudaMalloc(&device->blas_workspace, BLAS_WORKSPACE_BYTES), "allocating for cuBLAS") &&
            check_blas(device, cublasSetWorkspace(device->blas, device->blas_workspace, BLAS_WORKSPACE_BYTES));
 }
@@ -237,6 +239,26 @@ static void cuda_download(struct device *device, void *to, const void *from, siz
     device_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, device->stream),
                  "copying from the GPU");
     device->overlap_next = false;
+}
+
+static void cuda_copy(struct device *device, void *to, const void *from, size_t bytes)
+{
+    device_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, device->stream),
+                 "copying on the GPU");
+    device->overlap_next = false;
+}
+
+static void cuda_transfer(struct device *device, const struct transfer *transfers, int count)
+{
+    device_check(device, courier_send(device->courier, device->stream, transfers, count), "starting a transfer");
+    device->overlap_next = false;
+}
+
+static uint64_t cuda_transfers_done(struct device *device)
+{
+    uint64_t done;
+    device_check(device, courier_progress(device->courier, &done), "a transfer failed");
+    return done;
 }
 
 static void cuda_fill(struct device *device, void *to, int byte, size_t bytes)
@@ -313,6 +335,9 @@ extern "C" __attribute__((visibility("default"))) const struct ops cuda_ops = {
     .release_staging = cuda_release_staging,
     .upload = cuda_upload,
     .download = cuda_download,
+    .copy = cuda_copy,
+    .transfer = cuda_transfer,
+    .transfers_done = cuda_transfers_done,
     .fill = cuda_fill,
     .fill_random = cuda_fill_random,
     .read = cuda_read,
@@ -324,6 +349,8 @@ extern "C" __attribute__((visibility("default"))) const struct ops cuda_ops = {
     .graph_launch = cuda_graph_launch,
     .graph_release = cuda_graph_release,
     .begin = cuda_begin,
+    .deltanet_save = cuda_deltanet_save,
+    .deltanet_restore = cuda_deltanet_restore,
     .embed = cuda_embed,
     .linear = cuda_linear,
     .deltanet_prefill = cuda_deltanet_prefill,

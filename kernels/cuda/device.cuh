@@ -12,6 +12,7 @@ struct device {
     cudaEvent_t fences[DEVICE_FENCES];
     cublasHandle_t blas;
     void *blas_workspace;
+    struct courier *courier;
     char *scratch; /* an op's own, from its first kernel to its last */
     size_t scratch_bytes;
 
@@ -65,6 +66,10 @@ void cuda_fill_random(struct device *device, void *to, enum format format, size_
                       float high);
 void cuda_read(struct device *device, const void *memory, size_t bytes);
 void cuda_begin(struct device *device, const struct begin_args *args);
+void cuda_deltanet_save(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                        int count);
+void cuda_deltanet_restore(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                           int count);
 void cuda_embed(struct device *device, void *out, const struct matrix *table, const struct batch *batch);
 void cuda_linear(struct device *device, const struct linear_args *args);
 void cuda_deltanet_prefill(struct device *device, const struct deltanet_args *args);

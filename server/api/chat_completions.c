@@ -28,15 +28,15 @@ static void write_candidate(const struct openai_reply *reply, struct buffer *out
     write_close(out, ']');
 }
 
-static void collect_logprobs(struct openai_reply *reply, int32_t token, const struct engine_logprobs *logprobs)
+static void collect_logprobs(struct openai_choice *choice, int32_t token, const struct engine_logprobs *logprobs)
 {
-    struct buffer *out = &reply->logprob_lists[LIST_CONTENT];
+    struct buffer *out = &choice->logprob_lists[LIST_CONTENT];
     write_open(out, NULL, '{');
-    write_candidate(reply, out, token, logprobs->logprob);
+    write_candidate(choice->reply, out, token, logprobs->logprob);
     write_open(out, "top_logprobs", '[');
     for (int i = 0; i < logprobs->top_count; i++) {
         write_open(out, NULL, '{');
-        write_candidate(reply, out, logprobs->top_tokens[i], logprobs->top_logprobs[i]);
+        write_candidate(choice->reply, out, logprobs->top_tokens[i], logprobs->top_logprobs[i]);
         write_close(out, '}');
     }
     write_close(out, ']');
@@ -79,19 +79,19 @@ static void write_message(struct buffer *out, const struct output_delta *whole)
     write_close(out, '}');
 }
 
-static void write_choice(struct openai_reply *reply, const struct output_delta *delta, struct buffer *out)
+static void write_choice(struct openai_choice *choice, const struct output_delta *delta, struct buffer *out)
 {
-    if (reply->options.stream)
-        write_delta(out, delta, !reply->begun);
+    if (choice->reply->options.stream)
+        write_delta(out, delta, !choice->begun);
     else
         write_message(out, delta);
 
-    if (reply->options.logprobs == ENGINE_NO_LOGPROBS) {
+    if (choice->reply->options.logprobs == ENGINE_NO_LOGPROBS) {
         write_null(out, "logprobs");
         return;
     }
     write_open(out, "logprobs", '{');
-    write_collected(out, "content", &reply->logprob_lists[LIST_CONTENT]);
+    write_collected(out, "content", &choice->logprob_lists[LIST_CONTENT]);
     write_close(out, '}');
 }
 

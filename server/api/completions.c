@@ -23,34 +23,34 @@ static bool same_bytes(const struct buffer *a, const struct buffer *b)
     return a->length == b->length && memcmp(buffer_text(a), buffer_text(b), a->length) == 0;
 }
 
-static void collect_candidate(struct openai_reply *reply, struct labels *labels, int32_t token, float logprob)
+static void collect_candidate(struct openai_choice *choice, struct labels *labels, int32_t token, float logprob)
 {
     struct buffer *label = &labels->taken[labels->count++];
-    openai_reply_label(reply, token, label);
+    openai_reply_label(choice->reply, token, label);
     for (const struct buffer *earlier = labels->taken; earlier < label; earlier++)
         if (same_bytes(earlier, label))
             return;
-    write_key(&reply->logprob_lists[LIST_TOP_LOGPROBS], buffer_text(label), label->length);
-    write_logprob(&reply->logprob_lists[LIST_TOP_LOGPROBS], NULL, logprob);
+    write_key(&choice->logprob_lists[LIST_TOP_LOGPROBS], buffer_text(label), label->length);
+    write_logprob(&choice->logprob_lists[LIST_TOP_LOGPROBS], NULL, logprob);
 }
 
-static void collect_top_logprobs(struct openai_reply *reply, int32_t token, const struct engine_logprobs *logprobs)
+static void collect_top_logprobs(struct openai_choice *choice, int32_t token, const struct engine_logprobs *logprobs)
 {
     struct labels labels = {0};
-    write_open(&reply->logprob_lists[LIST_TOP_LOGPROBS], NULL, '{');
-    for (int i = 0; i < logprobs->top_count && i < reply->options.logprobs; i++)
-        collect_candidate(reply, &labels, logprobs->top_tokens[i], logprobs->top_logprobs[i]);
-    collect_candidate(reply, &labels, token, logprobs->logprob);
-    write_close(&reply->logprob_lists[LIST_TOP_LOGPROBS], '}');
+    write_open(&choice->logprob_lists[LIST_TOP_LOGPROBS], NULL, '{');
+    for (int i = 0; i < logprobs->top_count && i < choice->reply->options.logprobs; i++)
+        collect_candidate(choice, &labels, logprobs->top_tokens[i], logprobs->top_logprobs[i]);
+    collect_candidate(choice, &labels, token, logprobs->logprob);
+    write_close(&choice->logprob_lists[LIST_TOP_LOGPROBS], '}');
     for (int i = 0; i < labels.count; i++)
         buffer_free(&labels.taken[i]);
 }
 
 /* How many characters of the text begin in this token. */
-static int characters_begun(const struct openai_reply *reply, int32_t token)
+static int characters_begun(const struct openai_choice *choice, int32_t token)
 {
-    const struct tokenizer *tokenizer = reply->model->tokenizer;
-    if (reply->in_output && reply->skip_special_tokens && tokenizer_is_special(tokenizer, token))
+    const struct tokenizer *tokenizer = choice->reply->model->tokenizer;
+    if (choice->in_output && choice->reply->skip_special_tokens && tokenizer_is_special(tokenizer, token))
         return 0;
     size_t length;
     const char *bytes = tokenizer_bytes(tokenizer, token, &length);
@@ -60,33 +60,33 @@ static int characters_begun(const struct openai_reply *reply, int32_t token)
     return characters;
 }
 
-static void collect_logprobs(struct openai_reply *reply, int32_t token, const struct engine_logprobs *logprobs)
+static void collect_logprobs(struct openai_choice *choice, int32_t token, const struct engine_logprobs *logprobs)
 {
-    struct buffer *lists = reply->logprob_lists;
-    write_integer(&lists[LIST_TEXT_OFFSET], NULL, reply->text_offset);
-    reply->text_offset += characters_begun(reply, token);
-    openai_reply_write_label(reply, &lists[LIST_TOKENS], NULL, token);
+    struct buffer *lists = choice->logprob_lists;
+    write_integer(&lists[LIST_TEXT_OFFSET], NULL, choice->text_offset);
+    choice->text_offset += characters_begun(choice, token);
+    openai_reply_write_label(choice->reply, &lists[LIST_TOKENS], NULL, token);
     if (logprobs) {
         write_logprob(&lists[LIST_TOKEN_LOGPROBS], NULL, logprobs->logprob);
-        collect_top_logprobs(reply, token, logprobs);
+        collect_top_logprobs(choice, token, logprobs);
     } else {
         write_null(&lists[LIST_TOKEN_LOGPROBS], NULL);
         write_null(&lists[LIST_TOP_LOGPROBS], NULL);
     }
 }
 
-static void write_choice(struct openai_reply *reply, const struct output_delta *delta, struct buffer *out)
+static void write_choice(struct openai_choice *choice, const struct output_delta *delta, struct buffer *out)
 {
     write_buffer(out, "text", &delta->text);
-    if (reply->options.logprobs == ENGINE_NO_LOGPROBS) {
+    if (choice->reply->options.logprobs == ENGINE_NO_LOGPROBS) {
         write_null(out, "logprobs");
         return;
     }
     write_open(out, "logprobs", '{');
-    write_collected(out, "text_offset", &reply->logprob_lists[LIST_TEXT_OFFSET]);
-    write_collected(out, "token_logprobs", &reply->logprob_lists[LIST_TOKEN_LOGPROBS]);
-    write_collected(out, "tokens", &reply->logprob_lists[LIST_TOKENS]);
-    write_collected(out, "top_logprobs", &reply->logprob_lists[LIST_TOP_LOGPROBS]);
+    write_collected(out, "text_offset", &choice->logprob_lists[LIST_TEXT_OFFSET]);
+    write_collected(out, "token_logprobs", &choice->logprob_lists[LIST_TOKEN_LOGPROBS]);
+    write_collected(out, "tokens", &choice->logprob_lists[LIST_TOKENS]);
+    write_collected(out, "top_logprobs", &choice->logprob_lists[LIST_TOP_LOGPROBS]);
     write_close(out, '}');
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <sys/queue.h>
 
 #include "engine/base/clock.h"
@@ -10,10 +11,19 @@
 
 enum { BUCKETS = 1024 };
 
+/* A request's choices, whose ids follow each other. It is freed with the last of their generations. */
+struct choices {
+    struct engine *engine;
+    uint64_t first_id;
+    int count, unfinished;
+    int most_output_tokens;
+};
+
 /* Once submitted, it belongs to the event thread. */
 struct generation {
     uint64_t id;
     struct generator *generator;
+    struct choices *choices;
     struct generation_sink sink;
     struct output_parser *parser;
     struct generation_progress progress;
@@ -41,14 +51,15 @@ struct generator {
     struct generation_list buckets[BUCKETS];
 };
 
-static struct generation *generation_new(struct generator *generator, const struct generation_request *request,
-                                         const struct generation_sink *sink, double arrival)
+static void generation_add(struct generator *generator, struct choices *choices,
+                           const struct generation_request *request, const struct generation_sink *sink, double arrival)
 {
     int prompt_len = (int)request->prompt.count;
     int room = engine_info(generator->model->engine)->context_len - prompt_len;
     struct generation *generation = memory_new(1, sizeof *generation);
     *generation = (struct generation){
-        .id = atomic_fetch_add(&generator->next_id, 1),
+        .id = choices->first_id + choices->unfinished++,
+        .choices = choices,
         .generator = generator,
         .sink = *sink,
         .parser = output_parser_new(generator->model->tokenizer, &request->output),
@@ -62,7 +73,6 @@ static struct generation *generation_new(struct generator *generator, const stru
     pthread_mutex_lock(&generator->lock);
     LIST_INSERT_HEAD(&generator->buckets[generation->id % BUCKETS], generation, in_bucket);
     pthread_mutex_unlock(&generator->lock);
-    return generation;
 }
 
 static void generation_free(struct generation *generation)
@@ -71,6 +81,8 @@ static void generation_free(struct generation *generation)
     LIST_REMOVE(generation, in_bucket);
     pthread_mutex_unlock(&generation->generator->lock);
 
+    if (--generation->choices->unfinished == 0)
+        free(generation->choices);
     output_parser_free(generation->parser);
     output_delta_free(&generation->progress.delta);
     free(generation);
@@ -86,10 +98,11 @@ static struct generation *generation_find(struct generator *generator, uint64_t 
     return generation;
 }
 
-static void generation_cancel(void *context)
+static void cancel_choices(void *context)
 {
-    const struct generation *generation = context;
-    engine_cancel(generation->generator->model->engine, generation->id);
+    const struct choices *choices = context;
+    for (int i = 0; i < choices->count; i++)
+        engine_cancel(choices->engine, choices->first_id + i);
 }
 
 static bool is_stop_token(const struct generation *generation, int32_t token)
@@ -125,7 +138,7 @@ static void take_token(struct generation *generation, const struct engine_event 
     if (!is_stop_token(generation, event->token) &&
         !output_parser_feed(generation->parser, event->token, &generation->progress.delta)) {
         generation->hit_stop_string = true;
-        generation_cancel(generation);
+        engine_cancel(generation->choices->engine, generation->id);
     }
     if (!generation->has_news) {
         generation->has_news = true;
@@ -160,7 +173,8 @@ static void observe_finished(const struct generation *generation, double queue_s
         metrics_observe(metrics, HISTOGRAM_TIME_PER_OUTPUT_TOKEN, (last_token - first_token) / (tokens - 1));
     metrics_observe(metrics, HISTOGRAM_PROMPT_TOKENS, generation->progress.prompt_tokens);
     metrics_observe(metrics, HISTOGRAM_GENERATION_TOKENS, tokens);
-    metrics_observe(metrics, HISTOGRAM_MAX_GENERATION_TOKENS, tokens);
+    if (generation->choices->unfinished == 1)
+        metrics_observe(metrics, HISTOGRAM_MAX_GENERATION_TOKENS, generation->choices->most_output_tokens);
     metrics_observe(metrics, HISTOGRAM_MAX_TOKENS_PARAMETER, generation->max_tokens);
 }
 
@@ -174,6 +188,10 @@ static void take_end(struct generation *generation, const struct engine_event *e
     progress->end = end;
     progress->error = event->error;
 
+    struct choices *choices = generation->choices;
+    choices->most_output_tokens = MAX(choices->most_output_tokens, progress->output_tokens);
+    if (end == END_ERROR)
+        cancel_choices(choices);
     metrics_count_request(generation->generator->metrics, end);
     if (end == END_STOP || end == END_LENGTH)
         observe_finished(generation, event->queue_seconds, now);
@@ -186,6 +204,7 @@ static void take_batch(struct generator *generator, const struct engine_event *e
     double now = clock_now();
     for (const struct engine_event *event = events; event < events + count; event++) {
         struct generation *generation = generation_find(generator, event->id);
+        generation->progress.cached_tokens = event->cached_tokens;
         if (event->kind == EVENT_PROMPT_TOKEN)
             generation->sink.prompt_token(generation->sink.context, event->token, event->logprobs);
         else if (event->kind == EVENT_TOKEN)
@@ -233,13 +252,12 @@ void generator_free(struct generator *generator)
     free(generator);
 }
 
-bool generator_submit(struct generator *generator, const struct generation_request *request,
-                      const struct generation_sink *sink, struct exchange *exchange, struct error *err)
+static bool submit_choices(const struct served_model *model, const struct generation_request *request,
+                           uint64_t first_id, struct error *err)
 {
-    const struct served_model *model = generator->model;
-    struct generation *generation = generation_new(generator, request, sink, exchange_arrival(exchange));
-    const struct engine_request submission = {
-        .id = generation->id,
+    int boundaries[MAX_BOUNDARIES];
+    const struct engine_request first = {
+        .id = first_id,
         .prompt = request->prompt.ids,
         .prompt_len = (int)request->prompt.count,
         .max_tokens = request->max_tokens,
@@ -248,16 +266,40 @@ bool generator_submit(struct generator *generator, const struct generation_reque
         .sampling = request->sampling,
         .logprobs = request->logprobs,
         .prompt_logprobs = request->prompt_logprobs,
+        .boundaries = boundaries,
+        .boundary_count = boundaries_find(&model->turn_markers, &request->prompt, boundaries),
+        .cache_salt = request->cache_salt,
     };
+    struct engine_request all[GENERATION_MAX_CHOICES];
+    for (int i = 0; i < request->choices; i++) {
+        all[i] = first;
+        all[i].id += i;
+        all[i].sampling.seed += i;
+    }
+    return engine_submit_together(model->engine, all, request->choices, err);
+}
 
-    exchange_on_hangup(exchange, generation_cancel, generation);
-    if (!engine_submit(model->engine, &submission, err)) {
+bool generator_submit(struct generator *generator, const struct generation_request *request,
+                      const struct generation_sink *sinks, struct exchange *exchange, struct error *err)
+{
+    struct choices ids = {
+        .engine = generator->model->engine,
+        .first_id = atomic_fetch_add(&generator->next_id, request->choices),
+        .count = request->choices,
+    };
+    struct choices *choices = memory_copy(&ids, 1, sizeof ids);
+    exchange_on_hangup(exchange, cancel_choices, choices);
+    for (int i = 0; i < ids.count; i++)
+        generation_add(generator, choices, request, &sinks[i], exchange_arrival(exchange));
+
+    if (!submit_choices(generator->model, request, ids.first_id, err)) {
         exchange_on_hangup(exchange, NULL, NULL);
-        generation_free(generation);
+        for (int i = 0; i < ids.count; i++)
+            generation_free(generation_find(generator, ids.first_id + i));
         return false;
     }
-    /* A hang-up before the submission had nothing to cancel. By now `generation` may be gone. */
+    /* A hang-up before the submission had nothing to cancel. By now `choices` may be gone. */
     if (exchange_client_left(exchange))
-        engine_cancel(model->engine, submission.id);
+        cancel_choices(&ids);
     return true;
 }

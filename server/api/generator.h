@@ -9,8 +9,12 @@
 
 struct generator;
 
+enum { GENERATION_MAX_CHOICES = 128 };
+
 struct generation_request {
     struct token_list prompt;
+    int choices; /* each is a generation of its own; choice i adds i to the seed */
+    const char *cache_salt;
     int max_tokens;
     bool ignore_eos;
     struct engine_sampling sampling;
@@ -20,7 +24,7 @@ struct generation_request {
 
 struct generation_progress {
     struct output_delta delta; /* grows until the sink empties it */
-    int prompt_tokens, output_tokens, reasoning_tokens;
+    int prompt_tokens, cached_tokens, output_tokens, reasoning_tokens;
     bool ended;
     enum engine_end end;
     int matched_stop;          /* with END_STOP: the index of the stop string, or -1 for a stop token */
@@ -43,7 +47,8 @@ struct generator *generator_start(const struct served_model *model, struct metri
 void generator_stop(struct generator *generator);
 void generator_free(struct generator *generator);
 
-/* Copies the request. The generation is cancelled if the exchange's client leaves. The sink must finish the exchange's
- * reply in its last call, which may come before this returns; after a refusal it is never called. */
+/* Copies the request, and takes a sink for each choice. All are cancelled if the exchange's client leaves or one of
+ * them fails. The sinks must have finished the exchange's reply by their last call, which may come before this returns;
+ * after a refusal they are never called. */
 bool generator_submit(struct generator *generator, const struct generation_request *request,
-                      const struct generation_sink *sink, struct exchange *exchange, struct error *err);
+                      const struct generation_sink *sinks, struct exchange *exchange, struct error *err);

@@ -6,20 +6,33 @@
 #include "server/api/openai_request.h"
 #include "server/api/routes.h"
 
-struct openai_reply;
+struct openai_choice;
 
 /* What differs between the wire formats. */
 struct openai_format {
     const char *id_prefix, *object, *chunk_object;
     bool is_chat; /* the prompt's fields go on the reply, not on its choice, and usage counts reasoning */
-    /* Adds an output token, or an echoed prompt token, to the reply's logprob_lists. `logprobs` is NULL for the first
+    /* Adds an output token, or an echoed prompt token, to the choice's logprob_lists. `logprobs` is NULL for the first
      * token of the prompt. */
-    void (*collect_logprobs)(struct openai_reply *reply, int32_t token, const struct engine_logprobs *logprobs);
+    void (*collect_logprobs)(struct openai_choice *choice, int32_t token, const struct engine_logprobs *logprobs);
     /* Writes a choice's text and log-probabilities into `out`. */
-    void (*write_choice)(struct openai_reply *reply, const struct output_delta *delta, struct buffer *out);
+    void (*write_choice)(struct openai_choice *choice, const struct output_delta *delta, struct buffer *out);
 };
 
 enum { OPENAI_LOGPROB_LISTS = 4 };
+
+struct openai_choice {
+    struct openai_reply *reply;
+    bool begun;          /* a chunk of it has gone */
+    struct buffer whole; /* its JSON, once it has ended, unless it is streamed */
+
+    /* Collected since its last chunk. All but `echo` are the elements of JSON arrays. */
+    struct buffer echo;
+    struct buffer prompt_token_ids, prompt_logprobs, token_ids;
+    struct buffer logprob_lists[OPENAI_LOGPROB_LISTS]; /* the format's own */
+    int64_t text_offset;                               /* the format's own */
+    bool in_output;                                    /* the prompt's tokens are past */
+};
 
 struct openai_reply {
     const struct openai_format *format;
@@ -32,15 +45,12 @@ struct openai_reply {
     size_t stop_count;
 
     struct buffer head; /* the members that every chunk starts with */
-    bool begun;         /* a chunk has gone */
     struct buffer out;
+    struct generation_progress totals; /* the token counts of the choices that have ended */
+    bool abandoned;                    /* a choice has failed, or the client has left */
 
-    /* Collected since the last chunk. All but `echo` are the elements of JSON arrays. */
-    struct buffer echo;
-    struct buffer prompt_token_ids, prompt_logprobs, token_ids;
-    struct buffer logprob_lists[OPENAI_LOGPROB_LISTS]; /* the format's own */
-    int64_t text_offset;                               /* the format's own */
-    bool in_output;                                    /* the prompt's tokens are past */
+    int choice_count, unfinished;
+    struct openai_choice choices[];
 };
 
 /* Starts the generation, whose reply then goes to the call's exchange. `echo` is the text that precedes the output. */

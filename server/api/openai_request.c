@@ -6,7 +6,6 @@
 #include "server/api/sampling.h"
 
 static const struct unsupported_field unsupported[] = {
-    {"n", "1"},
     {"best_of", "1"},
     {"use_beam_search", "false"},
     {"min_tokens", "0"},
@@ -56,10 +55,22 @@ static bool read_stops(struct openai_request *request, const cJSON *body, struct
     return true;
 }
 
+static bool read_cache_salt(const cJSON *body, const char **salt, struct error *err)
+{
+    if (!field_text(body, "cache_salt", salt, err))
+        return false;
+    /* An empty one would share the cache with every request that has none. */
+    if (*salt && (!**salt || strlen(*salt) > OPENAI_MAX_SALT_BYTES))
+        return error_set(err, ERROR_INVALID, "'cache_salt' must have from 1 to %d bytes", OPENAI_MAX_SALT_BYTES);
+    return true;
+}
+
 static bool read_generation(struct generation_request *generation, const cJSON *body, struct error *err)
 {
     return sampling_read(body, &generation->sampling, err) &&
            sampling_read_seed(body, &generation->sampling.seed, err) &&
+           field_integer(body, "n", 1, GENERATION_MAX_CHOICES, &generation->choices, err) &&
+           read_cache_salt(body, &generation->cache_salt, err) &&
            field_switch(body, "ignore_eos", &generation->ignore_eos, err) &&
            field_switch(body, "skip_special_tokens", &generation->output.skip_special_tokens, err) &&
            field_switch(body, "include_stop_str_in_output", &generation->output.include_stop_str_in_output, err);
@@ -82,7 +93,8 @@ bool openai_request_read(struct openai_request *request, const struct served_mod
                          struct error *err)
 {
     *request = (struct openai_request){
-        .generation = {.sampling = model->default_sampling,
+        .generation = {.choices = 1,
+                       .sampling = model->default_sampling,
                        .output = {.skip_special_tokens = true, .stops = request->stops}},
         .reply = {.logprobs = ENGINE_NO_LOGPROBS, .prompt_logprobs = ENGINE_NO_LOGPROBS},
     };

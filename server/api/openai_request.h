@@ -3,7 +3,7 @@
 
 #include "server/api/generator.h"
 
-enum { OPENAI_MAX_STOPS = 64, OPENAI_MAX_STOP_BYTES = 1024 };
+enum { OPENAI_MAX_STOPS = 64, OPENAI_MAX_STOP_BYTES = 1024, OPENAI_MAX_SALT_BYTES = 1024 };
 
 /* How the reply is to look. */
 struct openai_reply_options {

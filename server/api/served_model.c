@@ -64,7 +64,7 @@ static bool read_if_present(struct served_model *model, const char *folder, cons
 static bool open_text_side(struct served_model *model, const char *folder, const char *chat_template, struct error *err)
 {
     model->tokenizer = tokenizer_open(folder, err);
-    if (!model->tokenizer)
+    if (!model->tokenizer || !turn_markers_open(&model->turn_markers, model->tokenizer, err))
         return false;
     for (size_t i = 0; i < sizeof end_tokens / sizeof *end_tokens; i++) {
         int32_t id = tokenizer_find_added(model->tokenizer, end_tokens[i]);
@@ -102,6 +102,7 @@ void served_model_close(struct served_model *model)
         chat_template_close(model->chat_template);
     if (model->tokenizer)
         tokenizer_close(model->tokenizer);
+    turn_markers_close(&model->turn_markers);
     free(model->stop_tokens.ids);
     free(model);
 }

@@ -5,6 +5,7 @@
 #include <time.h>
 
 #include "engine/engine.h"
+#include "server/chat/boundaries.h"
 #include "server/chat/prompt.h"
 
 /* The strings must outlive the model. */
@@ -23,6 +24,7 @@ struct served_model {
     time_t created;
     struct tokenizer *tokenizer;
     struct chat_template *chat_template;
+    struct turn_markers turn_markers;
     struct engine_sampling default_sampling;
     struct token_list stop_tokens;
     struct engine *engine;

@@ -4,6 +4,8 @@
  * the first of which starts when the last stream has its first token. */
 #include "server/bench/work.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -111,6 +113,9 @@ static bool crowd_submit(struct crowd *crowd, struct work_driver *driver, const 
     for (; crowd->streams < work->streams; crowd->streams++) {
         request.id = request.sampling.seed = driver->requests++;
         request.prompt = prompts + (size_t)crowd->streams * work->prompt_len;
+        char salt[sizeof "18446744073709551615"]; /* so that nothing hits, however short the prompts */
+        snprintf(salt, sizeof salt, "%" PRIu64, request.id);
+        request.cache_salt = salt;
         if (!engine_submit(driver->engine, &request, err))
             break;
     }

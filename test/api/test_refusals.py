@@ -12,7 +12,6 @@ MAX_BODY_BYTES = 16 << 20
 VALID = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": PROMPT}, "/tokenize": {}, "/detokenize": {}}
 
 UNSUPPORTED = {
-    "n": 2,
     "best_of": 2,
     "min_tokens": 1,
     "logit_bias": {"5": 1},

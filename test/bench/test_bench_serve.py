@@ -8,9 +8,9 @@ import subprocess
 import threading
 
 import pytest
-from scripted_server import DONE, ScriptedServer, delta, event, text
 
 from harness import BINARY, PATIENCE_SECONDS, TEST_MODEL, Daemon, run_deltad
+from scripted_server import DONE, ScriptedServer, delta, event, text
 
 SHORT = [text(" one"), text(" two", "length"), DONE]
 

@@ -1,7 +1,8 @@
-/* The cases of deltanet_prefill() and deltanet_decode(). One thread. */
+/* The cases of the DeltaNet ops. One thread. */
 #include <stdlib.h>
 
 #include "engine/base/memory.h"
+#include "test/kernels/album.h"
 #include "test/kernels/cases.h"
 #include "test/kernels/script.h"
 #include "test/kernels/timing.h"
@@ -105,6 +106,110 @@ static void check_slots(const struct play *play, const struct deltanet_args *arg
     }
 }
 
+/* In a step of its own, with no segments. */
+static const struct state_copy *save(struct stage *stage, struct draft *draft, const struct deltanet_args *args,
+                                     const struct state_copy *copies, int count)
+{
+    draft_reset(draft);
+    draft->batch.snapshots.count = count;
+    draft_begin(stage, draft);
+    const struct state_copy *on_device = stage_copy(stage, copies, count * sizeof *copies);
+    stage->ops->deltanet_save(stage->device, args, on_device, count);
+    return on_device;
+}
+
+static void poison_slots(const struct play *play, const struct deltanet_args *args)
+{
+    const struct stage *stage = play->stage;
+    size_t slots = play->draft->slots, heads = slots * args->value_heads;
+    size_t ring_bytes = format_bytes(stage->ops->activation_format) * CONV_RING * conv_channels(play->script);
+    stage->ops->fill(stage->device, args->states, POISON, heads * STATE_FLOATS * sizeof(float));
+    stage->ops->fill(stage->device, args->logs, POISON, heads * LOG_FLOATS * sizeof(float));
+    stage->ops->fill(stage->device, args->conv_rows, POISON, slots * ring_bytes);
+}
+
+/* A sequence with pending updates counts as having drawn. The others' cursors are stale, as between prefills. */
+static void resume(struct play *play, const struct deltanet_args *args)
+{
+    struct state_copy at_end[DRAFT_MAX_SNAPSHOTS], before_end[DRAFT_MAX_SNAPSHOTS];
+    int count = play->sequence_count;
+    for (int i = 0; i < count; i++) {
+        struct sequence *sequence = &play->sequences[i];
+        bool drawn = sequence->cursor.folded < sequence->cursor.length;
+        at_end[i] = (struct state_copy){sequence->slot, sequence->cursor.length, count - 1 - i, drawn};
+        before_end[i] = (struct state_copy){sequence->slot, sequence->cursor.length - drawn, i, drawn};
+        sequence->cursor.folded *= drawn;
+    }
+    play_set_cursors(play);
+    save(play->stage, play->draft, args, before_end, count);
+    album_record(play->stage, args, ++play->steps);
+
+    const struct state_copy *copies = save(play->stage, play->draft, args, at_end, count);
+    poison_slots(play, args);
+    play->stage->ops->deltanet_restore(play->stage->device, args, copies, count);
+    album_record(play->stage, args, ++play->steps);
+}
+
+static void check_snapshots(struct play *play, const void *layer, const struct move *move, bool last)
+{
+    if (play->draft->batch.snapshots.count)
+        album_record(play->stage, layer, play->steps);
+    if (move->resume && last)
+        resume(play, layer);
+}
+
+static bool takes_snapshots(const struct script *script)
+{
+    for (int i = 0; i < SCRIPT_MAX_MOVES; i++)
+        if (script->moves[i].cut || script->moves[i].resume)
+            return true;
+    return false;
+}
+
+/* Of four slots, the first is sound, and each of the others has one value that is not finite: in its state, in a
+ * pending update, or in its conv window. */
+void check_snapshot_faults(struct stage *stage, const struct kernel_case *self)
+{
+    enum { SLOTS = 4, POSITION = 5, ROWS = 2 };
+    const struct script *script = self->shape;
+    const struct ops *ops = stage->ops;
+    struct draft *draft = draft_new(stage, SLOTS, 1, 1);
+    struct deltanet_args args = layer_new(stage, script, SLOTS);
+    args.batch = &draft->batch;
+    album_open(stage, draft, &args);
+
+    size_t heads = script->heads, value = format_bytes(ops->activation_format), row = value * conv_channels(script);
+    ops->fill(stage->device, args.states, 0, SLOTS * heads * STATE_FLOATS * sizeof(float));
+    ops->fill(stage->device, args.logs, 0, SLOTS * heads * LOG_FLOATS * sizeof(float));
+    ops->fill(stage->device, args.conv_rows, 0, row * SLOTS * CONV_RING);
+    ops->fill(stage->device, args.states + 2 * heads * STATE_FLOATS - 1, POISON, sizeof(float));
+    ops->fill(stage->device, args.logs + 2 * heads * LOG_FLOATS + (POSITION - 1) * LOG_ENTRY_FLOATS, POISON,
+              sizeof(float));
+    ops->fill(stage->device, (char *)args.conv_rows + (3 * CONV_RING + POSITION - 1) * row, POISON, value);
+
+    struct cursor cursors[SLOTS];
+    struct state_copy copies[SLOTS];
+    for (int slot = 0; slot < SLOTS; slot++) {
+        cursors[slot] = (struct cursor){POSITION, POSITION - 1, 0};
+        copies[slot] = (struct state_copy){slot, POSITION, slot, true};
+    }
+    draft_set_cursors(stage, draft, cursors);
+    save(stage, draft, &args, copies, SLOTS);
+    album_record_faults(stage, &draft->batch.snapshots, 0);
+
+    draft_reset(draft);
+    draft->cut = ROWS;
+    for (int slot = SLOTS - 1; slot >= 0; slot--)
+        draft_add_prefill(draft, slot, POSITION, ROWS, false);
+    draft_begin(stage, draft);
+    int columns = round_up(deltanet_in_columns(script), DIM), outputs = script->heads * DIM;
+    struct table in = table_random(stage, ops->activation_format, SLOTS * ROWS, columns, 1, 1);
+    struct table out = table_new(stage, ops->activation_format, SLOTS * ROWS, outputs, outputs);
+    enqueue(stage, &args, SEGMENT_PREFILL, &out, &in);
+    album_record_faults(stage, &draft->batch.snapshots, 1);
+    free(draft);
+}
+
 void check_deltanet(struct stage *stage, const struct kernel_case *self)
 {
     const struct script *script = self->shape;
@@ -112,12 +217,15 @@ void check_deltanet(struct stage *stage, const struct kernel_case *self)
     play_open(&play, stage, script);
     struct deltanet_args args = layer_new(stage, script, play.draft->slots);
     args.batch = &play.draft->batch;
+    if (takes_snapshots(script))
+        album_open(stage, play.draft, &args);
     play_run(&play, &(struct mixer){
                         .in_columns = deltanet_in_columns(script),
                         .out_columns = script->heads * DIM,
                         .measures = {[SEGMENT_DECODE] = &decode_output, [SEGMENT_PREFILL] = &prefill_output},
                         .make_input = deltanet_make_input,
                         .enqueue = enqueue,
+                        .after_step = check_snapshots,
                         .layer = &args,
                     });
     check_slots(&play, &args);

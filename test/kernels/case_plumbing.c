@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/base/memory.h"
 #include "test/kernels/cases.h"
 #include "test/kernels/draft.h"
 #include "test/kernels/timing.h"
@@ -30,6 +31,37 @@ void check_copies(struct stage *stage, const struct kernel_case *self)
     stage_expect_poison(stage, memory + BYTES, MEBIBYTE - BYTES, "what follows the copy");
     ops->release_staging(stage->device, sent);
     ops->release_staging(stage->device, received);
+}
+
+/* Bytes go to the host and back in pieces of awkward sizes. The second piece of the first call reads what the first
+ * piece writes, and the second call what the first call writes. */
+void check_transfers(struct stage *stage, const struct kernel_case *self)
+{
+    (void)self;
+    static const struct measure words = {"words", "side", "row", 0, 0};
+    enum { COUNT = 5 * MEBIBYTE / sizeof(float) + 12, BYTES = COUNT * sizeof(float), FIRST_BYTES = 4080 };
+    const struct ops *ops = stage->ops;
+    float *values = memory_new(COUNT, sizeof *values);
+    random_fill(values, COUNT, 1, -1, 1);
+    char *sent = stage_copy(stage, values, BYTES), *copied = stage_new(stage, BYTES), *back = stage_new(stage, BYTES);
+    char *host = memory_new(BYTES, 1);
+
+    uint64_t before = ops->transfers_done(stage->device);
+    ops->copy(stage->device, copied, sent, BYTES);
+    ops->transfer(stage->device,
+                  (struct transfer[]){{host, copied, BYTES, true},
+                                      {back + BYTES - FIRST_BYTES, host + BYTES - FIRST_BYTES, FIRST_BYTES, false}},
+                  2);
+    ops->transfer(stage->device, &(struct transfer){back, host, BYTES - FIRST_BYTES, false}, 1);
+    while (ops->transfers_done(stage->device) != before + 2 && stage_wait(stage))
+        continue;
+
+    stage_record_words(stage, &words, (struct place){0}, host, COUNT);
+    stage_record_word_rows(stage, &words, 1, back, 1, COUNT);
+    if (memcmp(host, (const char *)values, BYTES) != 0)
+        record_fault(&stage->record, "the host did not receive what was sent");
+    free(values);
+    free(host);
 }
 
 void check_fill_random(struct stage *stage, const struct kernel_case *self)

@@ -29,10 +29,20 @@
     {.decodes = 2, .repeats = 10}
 #define CROWD {.crowd = 130}, {.decodes = 9, .repeats = 2}, {.decodes = 33, .repeats = 2}, \
     {.decodes = 130, .padding = 6, .repeats = 5}
+/* A short tile in the middle of a prefill, next to full ones, and a snapshot before the conv window has filled. */
+#define CUTS {.prefills = {3, 1}, .cut = 1}, {.prefills = {150, 70}, .cut = 70}, \
+    {.decodes = 1, .prefills = {100}, .cut = 29}, {.decodes = 2}
+/* Saves of prefills, of few pending updates, of a full log and of one just folded. */
+#define RESUMES {.prefills = {2, 70}, .resume = true}, {.prefills = {1, 5}}, \
+    {.decodes = 1, .repeats = 7, .resume = true}, {.prefills = {2, 1}}, {.decodes = 1, .repeats = 5}, \
+    {.decodes = 2, .repeats = 2, .resume = true}, {.prefills = {66, 3}}, {.decodes = 2}
+#define LONG_CUTS {.prefills = {2000, 1333}, .cut = 333}, {.decodes = 2, .repeats = 11, .resume = true}, \
+    {.prefills = {50, 64}}
 #define LONG {.prefills = {8192}}, {.decodes = 1, .repeats = 17}
 
 const struct kernel_case kernel_cases[] = {
     {"copies", CASE_SMALL, check_copies, NULL},
+    {"transfers", CASE_SMALL, check_transfers, NULL},
     {"fill-random", CASE_SMALL, check_fill_random, NULL},
     {"begin", CASE_SMALL, check_begin, NULL},
     {"embed", CASE_SMALL, check_embed, NULL},
@@ -62,6 +72,12 @@ const struct kernel_case kernel_cases[] = {
     {"deltanet/one-tile", CASE_SMALL, DELTANET(1, 1, SILU, RANDOM, ONE_TILE)},
     {"deltanet/tour-ratio2", CASE_SMALL, DELTANET(1, 2, SILU, RANDOM, TOUR)},
     {"deltanet/tour-ratio3", CASE_SMALL, DELTANET(1, 3, SIGMOID, RANDOM, TOUR)},
+    {"deltanet/snapshot-cuts", CASE_SMALL, DELTANET(1, 2, SILU, RANDOM, CUTS)},
+    {"deltanet/snapshot-resumes", CASE_SMALL, DELTANET(1, 3, SILU, RANDOM, RESUMES)},
+    {"deltanet/snapshot-faults", CASE_SMALL, check_snapshot_faults,
+     &(const struct script){.heads = 2, .shared_heads = 1}},
+    {"deltanet/snapshot-ratio2", CASE_LARGE, DELTANET(16, 32, SILU, RANDOM, LONG_CUTS)},
+    {"deltanet/snapshot-ratio3", CASE_LARGE, DELTANET(16, 48, SIGMOID, RANDOM, RESUMES)},
     {"deltanet/ragged-ratio1", CASE_LARGE, DELTANET(16, 16, SILU, RANDOM, RAGGED)},
     {"deltanet/ragged-ratio2-silu", CASE_LARGE, DELTANET(16, 32, SILU, RANDOM, RAGGED)},
     {"deltanet/ragged-ratio3-sigmoid", CASE_LARGE, DELTANET(16, 48, SIGMOID, RANDOM, RAGGED)},
@@ -79,6 +95,9 @@ const struct kernel_case kernel_cases[] = {
     {"attention/tour-group3", CASE_SMALL, ATTENTION(6, 2, RANDOM, TOUR)},
     {"attention/tour-group16", CASE_SMALL, ATTENTION(16, 1, RANDOM, TOUR)},
     {"attention/several-pages", CASE_SMALL, ATTENTION(2, 1, RANDOM, {.prefills = {575}}, {.decodes = 1, .repeats = 1})},
+    {"attention/snapshot-cuts", CASE_SMALL, ATTENTION(4, 1, RANDOM, CUTS)},
+    {"attention/snapshot-group4", CASE_LARGE, ATTENTION(16, 4, RANDOM, LONG_CUTS)},
+    {"attention/snapshot-group6", CASE_LARGE, ATTENTION(24, 4, RANDOM, CUTS)},
     {"attention/ragged-group1", CASE_LARGE, ATTENTION(4, 4, RANDOM, RAGGED)},
     {"attention/ragged-group3", CASE_LARGE, ATTENTION(6, 2, RANDOM, RAGGED)},
     {"attention/ragged-group4", CASE_LARGE, ATTENTION(16, 4, RANDOM, RAGGED)},

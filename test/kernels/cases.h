@@ -21,6 +21,7 @@ extern const int kernel_case_count;
 
 /* These take no shape. */
 void check_copies(struct stage *stage, const struct kernel_case *self);
+void check_transfers(struct stage *stage, const struct kernel_case *self);
 void check_fill_random(struct stage *stage, const struct kernel_case *self);
 void check_begin(struct stage *stage, const struct kernel_case *self);
 void check_embed(struct stage *stage, const struct kernel_case *self);
@@ -48,7 +49,8 @@ void time_linear(struct stage *stage, const struct kernel_case *self);
 /* A matrix of a BF16 file or, if mixed, of one with all three formats, as the stage's back end holds it. */
 struct matrix matrix_random(struct stage *stage, int rows, int columns, bool mixed_formats);
 
-/* A struct script is the shape of these two. */
+/* A struct script is the shape of these three. */
+void check_snapshot_faults(struct stage *stage, const struct kernel_case *self);
 void check_deltanet(struct stage *stage, const struct kernel_case *self);
 void check_attention(struct stage *stage, const struct kernel_case *self);
 

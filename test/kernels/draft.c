@@ -2,6 +2,8 @@
 #include "test/kernels/draft.h"
 
 #include <assert.h>
+#include <limits.h>
+#include <sys/param.h>
 
 #include "engine/base/memory.h"
 
@@ -19,6 +21,7 @@ struct draft *draft_new(struct stage *stage, int slots, int max_pages, int vocab
     draft->batch.cursors = stage_new(stage, sizeof(struct cursor) * slots);
     draft->batch.page_table = stage_new(stage, sizeof(int32_t) * slots * max_pages);
     draft->batch.history = stage_new(stage, sizeof(int32_t) * slots * vocab_size);
+    draft->batch.snapshots.faults = stage_new(stage, sizeof(int32_t) * DRAFT_MAX_SNAPSHOTS);
     draft->begin.batch = &draft->batch;
     draft->begin.page_updates = stage_new(stage, sizeof draft->page_updates);
     draft->begin.history_updates = stage_new(stage, sizeof draft->history_updates);
@@ -28,7 +31,7 @@ struct draft *draft_new(struct stage *stage, int slots, int max_pages, int vocab
 void draft_reset(struct draft *draft)
 {
     struct batch *batch = &draft->batch;
-    batch->decodes = batch->draws = batch->segment_count = batch->tile_count = batch->rows = 0;
+    batch->decodes = batch->draws = batch->segment_count = batch->tile_count = batch->rows = batch->snapshots.count = 0;
     draft->begin.page_update_count = draft->begin.history_update_count = 0;
 }
 
@@ -63,9 +66,14 @@ struct segment *draft_add_prefill(struct draft *draft, int slot, int position, i
     struct segment *segment = add_segment(draft, SEGMENT_PREFILL, slot, position, rows);
     batch->draws += draws;
     segment->first_tile = batch->tile_count;
-    for (int row = 0; row < rows; row += TILE_ROWS, segment->tiles++)
-        draft->tiles[batch->tile_count++] = (struct tile){batch->segment_count - 1, segment->first_row + row,
-                                                          rows - row < TILE_ROWS ? rows - row : TILE_ROWS};
+    for (int row = 0, end; row < rows; row = end, segment->tiles++) {
+        int next_cut = draft->cut ? round_up(row + 1, draft->cut) : INT_MAX;
+        end = MIN(MIN(row + TILE_ROWS, rows), next_cut);
+        int snapshot = end == next_cut ? batch->snapshots.count++ : NO_SNAPSHOT;
+        draft->tiles[batch->tile_count++] =
+            (struct tile){batch->segment_count - 1, segment->first_row + row, end - row, snapshot};
+    }
+    assert(batch->snapshots.count <= DRAFT_MAX_SNAPSHOTS);
     return segment;
 }
 

@@ -3,11 +3,12 @@
 
 #include "test/kernels/stage.h"
 
-enum { DRAFT_MAX_UPDATES = 4096 };
+enum { DRAFT_MAX_UPDATES = 4096, DRAFT_MAX_SNAPSHOTS = 10 };
 
 struct draft {
     struct batch batch; /* its pointers stay the same from step to step, as a graph needs */
     int slots;
+    int cut; /* if not 0, a tile ends after every so many rows of a prefill, and takes the next snapshot */
     struct segment segments[STAGE_MAX_SEGMENTS];
     struct tile tiles[STAGE_MAX_TILES];
     struct page_update page_updates[DRAFT_MAX_UPDATES];

@@ -2,9 +2,11 @@
 #include "test/kernels/narrow.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/base/memory.h"
 #include "kernels/cpu/format.h"
+#include "test/kernels/draft.h"
 
 static void widen(float *to, const void *from, size_t count)
 {
@@ -66,6 +68,64 @@ static void select_rows(struct device *device, const struct select_args *args)
     free((void *)wide.pending);
 }
 
+static size_t conv_channels(const struct deltanet_args *args)
+{
+    return (size_t)(2 * args->key_heads + args->value_heads) * DELTANET_HEAD_DIM;
+}
+
+/* The CPU's op sees each snapshot as one block: the layer's states, then its window in FP32. */
+static void move_snapshots(const struct deltanet_args *args, const struct deltanet_args *wide, bool to_wide)
+{
+    enum { PIECE = DELTANET_HEAD_DIM };
+    const struct snapshots *own = &args->batch->snapshots, *flat = &wide->batch->snapshots;
+    for (int i = 0; i < own->count; i++) {
+        for (size_t at = 0; at < wide->snapshot_conv; at += PIECE * sizeof(float)) {
+            void *state = snapshot_address(own, i, args->snapshot_states + at), *copy = snapshot_address(flat, i, at);
+            memcpy(to_wide ? copy : state, to_wide ? state : copy, PIECE * sizeof(float));
+        }
+        for (size_t at = 0; at < (CONV_WIDTH - 1) * conv_channels(args); at += PIECE) {
+            void *window = snapshot_address(own, i, args->snapshot_conv + at * sizeof(uint16_t));
+            float *copy = snapshot_address(flat, i, wide->snapshot_conv + at * sizeof(float));
+            if (to_wide)
+                widen(copy, window, PIECE);
+            else
+                narrow(window, copy, PIECE);
+        }
+    }
+}
+
+struct wide_deltanet {
+    struct deltanet_args args;
+    struct batch batch;
+    int32_t blocks[DRAFT_MAX_SNAPSHOTS];
+    size_t conv_values;
+};
+
+static void widen_memory(struct wide_deltanet *wide, const struct deltanet_args *args, int slots)
+{
+    *wide = (struct wide_deltanet){*args, *args->batch, .conv_values = conv_channels(args) * slots * CONV_RING};
+    wide->args.batch = &wide->batch;
+    wide->args.conv_rows = widened(args->conv_rows, wide->conv_values);
+    wide->args.snapshot_states = 0;
+    wide->args.snapshot_conv = sizeof(float) * args->value_heads * DELTANET_HEAD_DIM * DELTANET_HEAD_DIM;
+
+    struct snapshots *flat = &wide->batch.snapshots;
+    flat->block_bytes = wide->args.snapshot_conv + sizeof(float) * (CONV_WIDTH - 1) * conv_channels(args);
+    flat->arena = memory_new(flat->count, flat->block_bytes);
+    flat->blocks = wide->blocks;
+    flat->blocks_each = 1;
+    for (int i = 0; i < flat->count; i++)
+        wide->blocks[i] = i;
+    move_snapshots(args, &wide->args, true);
+}
+
+static void narrow_memory(const struct wide_deltanet *wide, const struct deltanet_args *args)
+{
+    move_snapshots(args, &wide->args, false);
+    free(wide->batch.snapshots.arena);
+    put_back(args->conv_rows, wide->args.conv_rows, wide->conv_values);
+}
+
 static void deltanet(struct device *device, const struct deltanet_args *args,
                      void (*op)(struct device *, const struct deltanet_args *))
 {
@@ -74,16 +134,40 @@ static void deltanet(struct device *device, const struct deltanet_args *args,
     for (int i = 0; i < batch->segment_count; i++)
         slots = batch->segments[i].slot >= slots ? batch->segments[i].slot + 1 : slots;
     size_t outputs = (size_t)batch->rows * args->value_heads * DELTANET_HEAD_DIM;
-    size_t conv_values = (size_t)slots * CONV_RING * (2 * args->key_heads + args->value_heads) * DELTANET_HEAD_DIM;
 
-    struct deltanet_args wide = *args;
-    wide.in = widened(args->in, (size_t)batch->rows * args->in_stride);
-    wide.out = widened(args->out, outputs);
-    wide.conv_rows = widened(args->conv_rows, conv_values);
-    op(device, &wide);
-    put_back(args->conv_rows, wide.conv_rows, conv_values);
-    put_back(args->out, wide.out, outputs);
-    free((void *)wide.in);
+    struct wide_deltanet wide;
+    widen_memory(&wide, args, slots);
+    wide.args.in = widened(args->in, (size_t)batch->rows * args->in_stride);
+    wide.args.out = widened(args->out, outputs);
+    op(device, &wide.args);
+    narrow_memory(&wide, args);
+    put_back(args->out, wide.args.out, outputs);
+    free((void *)wide.args.in);
+}
+
+static void copy_states(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                        int count,
+                        void (*op)(struct device *, const struct deltanet_args *, const struct state_copy *, int))
+{
+    int slots = 0;
+    for (int i = 0; i < count; i++)
+        slots = copies[i].slot >= slots ? copies[i].slot + 1 : slots;
+    struct wide_deltanet wide;
+    widen_memory(&wide, args, slots);
+    op(device, &wide.args, copies, count);
+    narrow_memory(&wide, args);
+}
+
+static void deltanet_save(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                          int count)
+{
+    copy_states(device, args, copies, count, cpu_ops.deltanet_save);
+}
+
+static void deltanet_restore(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                             int count)
+{
+    copy_states(device, args, copies, count, cpu_ops.deltanet_restore);
 }
 
 /* The blocks of the batch's sequences, to be freed. */
@@ -152,6 +236,8 @@ struct ops narrow_ops(void)
     ops.embed = embed;
     ops.linear = linear;
     ops.select = select_rows;
+    ops.deltanet_save = deltanet_save;
+    ops.deltanet_restore = deltanet_restore;
     ops.deltanet_prefill = deltanet_prefill;
     ops.deltanet_decode = deltanet_decode;
     ops.attention_prefill = attention_prefill;

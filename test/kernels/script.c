@@ -104,16 +104,21 @@ static struct span advance(struct play *play, struct sequence *sequence, struct 
     return (struct span){segment.first_row, segment.rows, {sequence->id, segment.position}};
 }
 
+void play_set_cursors(const struct play *play)
+{
+    struct cursor cursors[2 * SCRIPT_MAX_SEQUENCES + 1] = {0};
+    for (int i = 0; i < play->sequence_count; i++)
+        cursors[play->sequences[i].slot] = play->sequences[i].cursor;
+    draft_set_cursors(play->stage, play->draft, cursors);
+}
+
 /* Fills a span for each segment. */
 static void begin_step(struct play *play, const struct move *move, struct span *spans)
 {
     struct draft *draft = play->draft;
-    struct cursor cursors[2 * SCRIPT_MAX_SEQUENCES + 1] = {0};
-    for (int i = 0; i < play->sequence_count; i++)
-        cursors[play->sequences[i].slot] = play->sequences[i].cursor;
-    draft_set_cursors(play->stage, draft, cursors);
-
+    play_set_cursors(play);
     draft_reset(draft);
+    draft->cut = move->cut;
     for (int i = 0; i < move->decodes; i++)
         *spans++ = advance(play, &play->sequences[i], *draft_add_decode(draft, play->sequences[i].slot));
     for (int i = 0; i < move->padding; i++)
@@ -142,7 +147,8 @@ static void write_inputs(struct play *play, const struct mixer *mixer, const str
 }
 
 /* Each kind gets a freshly poisoned output, so that it shows if it writes the other's rows. */
-static void run_step(struct play *play, const struct mixer *mixer, const struct move *move, const struct scene *scene)
+static void run_step(struct play *play, const struct mixer *mixer, const struct move *move, const struct scene *scene,
+                     bool last)
 {
     struct stage *stage = play->stage;
     const struct batch *batch = &play->draft->batch;
@@ -164,6 +170,9 @@ static void run_step(struct play *play, const struct mixer *mixer, const struct 
         table_record(stage, &scene->out, mixer->measures[SEGMENT_PREFILL], spans + batch->decodes,
                      batch->segment_count - batch->decodes);
     }
+    if (mixer->after_step)
+        mixer->after_step(play, mixer->layer, move, last);
+    play->steps++;
 }
 
 static void run_move(struct play *play, const struct mixer *mixer, const struct move *move)
@@ -177,7 +186,7 @@ static void run_move(struct play *play, const struct mixer *mixer, const struct 
     };
     if (move->restart)
         restart(play);
-    run_step(play, mixer, move, &scene);
+    run_step(play, mixer, move, &scene, !move->repeats);
 
     if (move->repeats && !play->draft->batch.tile_count && ops->graph_begin) {
         ops->graph_begin(stage->device);
@@ -185,7 +194,7 @@ static void run_move(struct play *play, const struct mixer *mixer, const struct 
         scene.graph = ops->graph_end(stage->device);
     }
     for (int i = 0; i < move->repeats; i++)
-        run_step(play, mixer, move, &scene);
+        run_step(play, mixer, move, &scene, i == move->repeats - 1);
     if (scene.graph)
         ops->graph_release(stage->device, scene.graph);
 }

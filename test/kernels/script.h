@@ -14,6 +14,8 @@ struct move {
     int crowd;                       /* instead of those: this many prefills of assorted lengths */
     int repeats;                     /* further steps like it, which replay a graph if they only decode */
     bool restart;                    /* new sequences first take over the slots and the pages */
+    int cut;                         /* see struct draft */
+    bool resume; /* DeltaNet: afterwards the sequences are saved, lose their slots' content, and are restored */
 };
 
 enum input_pattern {
@@ -44,6 +46,7 @@ struct play {
     struct draft *draft;
     struct sequence sequences[SCRIPT_MAX_SEQUENCES];
     int sequence_count;
+    int steps;
     int blocks, blocks_given, most_blocks_given;
 };
 
@@ -54,11 +57,15 @@ struct mixer {
     void (*make_input)(const struct script *script, float *row, int sequence, int position);
     void (*enqueue)(struct stage *stage, const void *layer, enum segment_kind kind, const struct table *out,
                     const struct table *in);
+    /* May be NULL. `last` is whether the step ends the move. */
+    void (*after_step)(struct play *play, const void *layer, const struct move *move, bool last);
     const void *layer;
 };
 
 void play_open(struct play *play, struct stage *stage, const struct script *script);
 void play_run(struct play *play, const struct mixer *mixer);
+/* Uploads the sequences' cursors. */
+void play_set_cursors(const struct play *play);
 /* The block that is given out `order`th. Those from most_blocks_given on are never used. */
 int play_block(const struct play *play, int order);
 void play_close(struct play *play);

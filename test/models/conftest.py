@@ -11,7 +11,7 @@ import pytest
 from checkpoints import write_checkpoint
 from seeded import DEFAULT_MODEL, MODELS
 
-pytest.register_assert_rewrite("recall")
+pytest.register_assert_rewrite("hits", "recall")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -69,6 +69,10 @@ def release_device_memory() -> None:
 
 
 @torch.no_grad()
+def free_device_bytes() -> int:
+    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
+
+
 def logprobs(model: Qwen3_5ForCausalLM, tokens: list[int], count: int) -> torch.Tensor:
     """The distributions that the last `count` tokens were drawn from, in one pass."""
     inputs = torch.tensor([tokens[:-1]], device=model.device)

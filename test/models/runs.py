@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ class Run:
     output: list[int]
     prompt_scores: Scores  # Of every prompt token but the first, if they were asked for.
     output_scores: Scores
+    cached_tokens: int = field(default=0, compare=False)
 
     @property
     def tokens(self) -> list[int]:
@@ -44,7 +45,8 @@ def complete(daemon: "Daemon", prompt: list[int], max_tokens: int, **fields: obj
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }
-    choice = daemon.post("/v1/completions", {"model": daemon.model, **request, **fields})["choices"][0]
+    reply = daemon.post("/v1/completions", {"model": daemon.model, **request, **fields})
+    choice = reply["choices"][0]
     output, logprobs = choice["token_ids"], choice["logprobs"]
     prompt_scores = [
         {int(token): entry["logprob"] for token, entry in position.items()}
@@ -54,7 +56,7 @@ def complete(daemon: "Daemon", prompt: list[int], max_tokens: int, **fields: obj
         {token_id(label): value for label, value in top.items()} | {token: logprob}
         for token, logprob, top in zip(output, logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
     ]
-    return Run(prompt, output, prompt_scores, output_scores)
+    return Run(prompt, output, prompt_scores, output_scores, reply["usage"]["prompt_tokens_details"]["cached_tokens"])
 
 
 def all_at_once(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -4,6 +4,8 @@ The yardstick is transformers' own BF16 error: the RMS difference between its BF
 same tokens and at the same ids. Two runs agree if they differ by at most twice that.
 """
 
+import math
+import statistics
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 
 from checkpoints import PUBLISHED_SHAPES
 from harness import PAGE_TOKENS, TEST_MODEL, Daemon
+from hits import SCENARIOS, again, cache_flags
 from recall import STREAMS, check_every_stream_recalls_its_code
 from runs import TOP_LOGPROBS, all_at_once, complete, rms_difference
 from seeded import edge_lengths, random_tokens
@@ -22,7 +25,8 @@ AGREEMENT = 2.0
 FULL_SHAPE_BOUND = 1.25
 PRECISIONS = ("float32", "bfloat16")
 CHUNK_TOKENS = 256
-GRAPHS_ON_AND_OFF = {"graphs": [], "eager": ["--enforce-eager"]}
+NO_CACHE = "--no-enable-prefix-caching"
+GRAPHS_ON_AND_OFF = {"graphs": [NO_CACHE], "eager": [NO_CACHE, "--enforce-eager"]}
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +144,38 @@ def test_a_long_decode_agrees_with_a_prefill_of_the_same_tokens(serve, seeded_mo
         what = f"the last {last} of {count} decoded tokens"
         assert check(f"{what}, against our prefill", rms_difference(ours, prefilled[-last:]), yardstick)
         assert check(f"{what}, against FP32", rms_difference(ours, exact[-last:]), yardstick)
+
+
+def test_a_prefix_cache_hit_agrees_with_a_cold_run(serve, seeded_model, judge, check, device):
+    verdicts = []
+    with serve(seeded_model, "--max-num-seqs", 4, NO_CACHE) as uncached:
+        for name, (scenario, blocks, host_gibibytes) in SCENARIOS.items():
+            with serve(seeded_model, *cache_flags(device, blocks, host_gibibytes)) as daemon:
+                runs = scenario(daemon)
+            errors = [judge.errors(run) for run in runs]
+            worst = max(range(len(runs)), key=lambda index: errors[index][0] / errors[index][1])
+            check(f"{name}, the worst of {len(runs)} ({len(runs[worst].prompt)} tokens) against FP32", *errors[worst])
+            verdicts += [ours <= AGREEMENT * yardstick for ours, yardstick in errors]
+
+            pairs = [scores_while_fed_alike(run, again(uncached, run)) for run in runs]
+            warm, cold = ([position for scores in side for position in scores] for side in zip(*pairs, strict=True))
+            yardstick = math.sqrt(statistics.fmean(yardstick**2 for _, yardstick in errors))
+            verdicts.append(check(f"{name}, against cold runs", rms_difference(warm, cold), yardstick))
+    assert all(verdicts)
+
+
+def test_with_a_prefix_cache_nothing_is_allocated_after_ready(serve, seeded_model, oracle, rehearsing, capsys):
+    context = 3000 if rehearsing else 65_536
+    with serve(seeded_model, "--max-model-len", context, "--max-num-seqs", 16) as daemon:
+        at_ready = oracle.free_device_bytes()
+        largest = complete(daemon, random_tokens(context - 20, seed=6), 20)
+        turns = all_at_once(lambda cut: complete(daemon, largest.tokens[:-cut], cut), range(1, 17))
+        taken = at_ready - oracle.free_device_bytes()
+    with capsys.disabled():
+        print(f"\n{taken} bytes of the device were taken after ready", end=" ")
+    assert len(largest.tokens) == context
+    assert all(turn.cached_tokens >= context - 21 for turn in turns)
+    assert taken == 0
 
 
 @pytest.mark.parametrize("size", ["4B", "9B"])

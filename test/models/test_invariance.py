@@ -3,6 +3,7 @@
 import pytest
 
 from harness import PAGE_TOKENS, Daemon
+from hits import SCENARIOS, again, cache_flags
 from runs import TOP_LOGPROBS, all_at_once, complete
 from seeded import DEFAULT_MODEL, TOLERANCE, edge_lengths, load_expected, random_tokens
 
@@ -19,7 +20,15 @@ def roomy(seeded_model):
 def test_no_prompt_length_is_special(seeded_model, roomy, flags):
     expected = load_expected(DEFAULT_MODEL)
     prompts = [expected.prompt[:length] for length in edge_lengths(PAGE_TOKENS, CHUNK_TOKENS)]
-    with Daemon(seeded_model, "--max-num-batched-tokens", CHUNK_TOKENS, "--max-num-seqs", 8, *flags) as daemon:
+    with Daemon(
+        seeded_model,
+        "--max-num-batched-tokens",
+        CHUNK_TOKENS,
+        "--max-num-seqs",
+        8,
+        *flags,
+        "--no-enable-prefix-caching",
+    ) as daemon:
         alone = [complete(daemon, prompt, 4) for prompt in prompts]
         together = all_at_once(lambda prompt: complete(daemon, prompt, 4), prompts)
 
@@ -60,3 +69,36 @@ def test_preemption_changes_nothing(seeded_model, roomy, sampling):
         runs = all_at_once(lambda seed: generate(cramped, seed), seeds)
         assert cramped.metric("vllm:num_preemptions_total") > 0
     assert runs == [generate(roomy, seed) for seed in seeds]
+
+
+@pytest.fixture(scope="module")
+def uncached(seeded_model):
+    with Daemon(seeded_model, "--no-enable-prefix-caching") as daemon:
+        yield daemon
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_hit_is_identical_to_a_cold_run(seeded_model, uncached, name):
+    scenario, blocks, host_gibibytes = SCENARIOS[name]
+    with Daemon(seeded_model, *cache_flags("cpu", blocks, host_gibibytes)) as daemon:
+        runs = scenario(daemon)
+    assert runs == [again(uncached, run) for run in runs]
+
+
+def test_a_seeded_request_is_the_same_alone_in_a_crowd_cold_and_warm(roomy, uncached):
+    def generate(daemon, seed):
+        return complete(daemon, random_tokens(90, 5) + random_tokens(40, seed), 20, temperature=1, seed=seed)
+
+    alone = generate(uncached, 0)
+    assert all_at_once(lambda seed: generate(roomy, seed), range(24))[0] == alone
+    warm = generate(roomy, 0)
+    assert warm == alone
+    assert warm.cached_tokens == 129
+
+
+def test_a_warm_prompt_is_scored_at_every_position(roomy, uncached):
+    prompt = random_tokens(200, seed=6)
+    complete(roomy, prompt, 1)
+    warm = complete(roomy, prompt, 1, prompt_logprobs=2)
+    assert len(warm.prompt_scores) == 199
+    assert warm == complete(uncached, prompt, 1, prompt_logprobs=2)

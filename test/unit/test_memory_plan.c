@@ -36,6 +36,7 @@ static void describe(const char *shape, enum machine machine)
         .on_host = machine == LAPTOP,
         .free_bytes = totals[machine] - GIB / 2,
         .total_bytes = totals[machine],
+        .host_bytes = machine == LAPTOP ? totals[machine] - GIB / 2 : 64 * GIB,
         .activation_format = machine == LAPTOP ? FORMAT_F32 : FORMAT_BF16,
         .workspace_bytes = workspace_bytes,
     };
@@ -151,12 +152,40 @@ Test(memory_plan, the_context_drops_to_what_one_sequence_can_hold)
     cr_assert_eq(plan.wanted_context_len, 100000);
 }
 
-Test(memory_plan, no_block_is_planned_that_no_sequence_could_use)
+Test(memory_plan, without_caching_no_block_is_planned_that_no_sequence_could_use)
 {
     describe("4B", LARGE_CARD);
-    options = (struct engine_options){.max_model_len = 100, .max_num_seqs = 3};
+    options = (struct engine_options){.max_model_len = 100, .max_num_seqs = 3, .no_prefix_caching = true};
     assert_planned();
-    cr_assert(plan.context_len == 100 && plan.blocks == 6);
+    cr_assert(plan.context_len == 100 && plan.blocks == 6 && plan.host_blocks == 0);
+}
+
+Test(memory_plan, a_snapshot_is_the_states_the_conv_windows_and_a_page)
+{
+    describe("9B", LARGE_CARD);
+    assert_planned();
+    cr_assert_eq(plan.capacity.limits.snapshot_blocks, 24 + 1 + 1);
+}
+
+Test(memory_plan, the_host_tier_is_a_quarter_of_what_the_model_leaves_unless_it_is_set)
+{
+    describe("9B", LARGE_CARD);
+    assert_planned();
+    cr_assert_eq(plan.host_blocks * plan.block_bytes, 16 * GIB);
+    options.host_tier_bytes = 40 * GIB;
+    assert_planned();
+    cr_assert_eq(plan.host_blocks * plan.block_bytes, 40 * GIB);
+    options.no_host_tier = true;
+    assert_planned();
+    cr_assert_eq(plan.host_blocks, 0);
+
+    describe("4B", LAPTOP);
+    assert_planned();
+    cr_assert_eq(plan.host_blocks, (request.host_bytes - planned_bytes()) / 4 / plan.block_bytes);
+    options.host_tier_bytes = 8 * GIB;
+    options.host_tier_bytes = (size_t)(advice("--kv-offloading-size") * GIB);
+    assert_planned();
+    cr_assert_gt(plan.host_blocks, 0);
 }
 
 Test(memory_plan, a_default_gives_way_to_a_setting)

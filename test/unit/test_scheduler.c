@@ -94,19 +94,45 @@ Test(scheduler, a_last_chunk_of_one_token_is_a_prefill)
     drain_and_close();
 }
 
-Test(scheduler, prefill_fills_an_empty_step_but_is_modest_beside_decodes)
+Test(scheduler, prefill_fills_a_step_that_no_stream_waits_for)
 {
     rig_open(&rig, (struct script_options){.rows = 2048});
-    rig_request(&rig, 2048, 100);
-    cr_assert_eq(rig_turn(&rig)->rows, 2048);
-    struct entry *cold = rig_request(&rig, 5000, 1);
-    for (int i = 0; i < 9; i++) {
-        const struct step *step = rig_turn(&rig);
-        cr_assert(step->decodes == 1 && step->rows == 1 + 512);
+    rig.seconds_per_work = 1;
+    rig_request(&rig, 4 * 2048, 1);
+    for (int i = 0; i < 4; i++)
+        cr_assert_eq(rig_turn(&rig)->rows, 2048);
+    drain_and_close();
+}
+
+/* Cards from a fifth to twice the speed of an H100 on the 9B. */
+Test(scheduler, beside_a_stream_steps_stay_short_and_chunks_large_on_any_card)
+{
+    enum { RAMP_STEPS = 16 }; /* while the budget first grows */
+    static const double seconds_per_row[] = {12e-6, 24e-6, 120e-6};
+    for (size_t i = 0; i < sizeof seconds_per_row / sizeof *seconds_per_row; i++) {
+        rig_open(&rig, (struct script_options){.rows = 8192, .blocks = 2048, .attention_parity = 80000});
+        rig.seconds_per_work = seconds_per_row[i];
+        struct entry *stream = rig_request(&rig, 10, 1000);
+        turn_until_outputs(stream, 1);
+        struct entry *cold = rig_request(&rig, 100000, 1);
+        turn_until_outputs(cold, 1);
+
+        double least_seconds = seconds_per_row[i] * 100000 * (1 + 50000 / 80000.0);
+        cr_assert(!stream->ended && rig.longest_beside_decodes < 0.1);
+        cr_assert_lt(stream->outputs, RAMP_STEPS + least_seconds / 0.07);
+        drain_and_close();
     }
-    rig_turn(&rig);
-    rig_turn(&rig);
-    cr_assert(cold->ended);
+}
+
+Test(scheduler, a_device_too_slow_for_the_target_still_prefills_a_tile_a_step)
+{
+    rig_open(&rig, (struct script_options){0});
+    rig.seconds_per_work = 1;
+    turn_until_outputs(rig_request(&rig, 10, 100), 2);
+    rig_request(&rig, 10 * TILE_ROWS, 1);
+    for (int i = 0; i < 5; i++)
+        cr_assert_geq(rig_turn(&rig)->rows, TILE_ROWS);
+    cr_assert_leq(rig_turn(&rig)->rows, 1 + TILE_ROWS);
     drain_and_close();
 }
 

@@ -1,12 +1,15 @@
-/* Random arrivals and cancels on tiny pools. The ledger checks that every request ends once, with exactly the tokens
- * and scores of its own prefix; the scripted executor checks every step; closing the rig checks for leaks. */
+/* A million random arrivals, forks and cancels on tiny pools, which evict all the time. The ledger checks that every
+ * request ends once, with exactly the tokens and scores of its own prefix; the scripted executor checks every step;
+ * closing the rig checks for leaks. */
 #include <criterion/criterion.h>
+#include <stdio.h>
+#include <sys/param.h>
 
 #include "engine/base/log.h"
 #include "kernels/noise.h"
 #include "test/unit/support/scheduler_rig.h"
 
-enum { WORLDS = 300, REQUESTS_PER_WORLD = 60 };
+enum { WORLDS = 5000, REQUESTS_PER_WORLD = 160, RECENT = 6 };
 
 struct dice {
     uint64_t seed, rolls;
@@ -14,7 +17,8 @@ struct dice {
 
 struct tally {
     uint64_t ends[END_ERROR + 1];
-    uint64_t preemptions;
+    uint64_t cancels, preemptions, hits, snapshots_gone;
+    uint64_t copies[COPY_CAPTURE + 1], fetched_blocks;
 };
 
 static int roll(struct dice *dice, int low, int high)
@@ -31,39 +35,70 @@ static struct script_options random_options(struct dice *dice)
 {
     struct script_options options = {0};
     options.slots = roll(dice, 1, 8);
-    options.blocks = roll(dice, 1, 10);
-    options.rows = roll(dice, 1, one_in(dice, 4) ? 8 : 200);
+    options.blocks = roll(dice, 1, one_in(dice, 2) ? 10 : 30);
+    options.rows = roll(dice, 1, one_in(dice, 20) ? 8 : 300);
     options.page_updates = roll(dice, 0, 2);
     options.history_updates = one_in(dice, 2) ? SCRIPT_VOCAB : 0;
+    options.captures = roll(dice, 0, 2);
     options.synchronous = one_in(dice, 4);
+    options.snapshot_blocks = one_in(dice, 10) ? 0 : roll(dice, 2, 4);
+    options.host_blocks = options.snapshot_blocks && !one_in(dice, 4) ? roll(dice, 1, 40) : 0;
+    options.transfer_polls = roll(dice, 0, one_in(dice, 4) ? 12 : 2);
     return options;
 }
 
 /* Often next to the edge of a page. */
-static int random_prompt_len(struct dice *dice, int context_len)
+static int random_length(struct dice *dice, int context_len)
 {
     if (one_in(dice, 2))
         return roll(dice, 1, PAGE_TOKENS);
-    int length = roll(dice, 1, context_len / PAGE_TOKENS) * PAGE_TOKENS - 2;
+    int most_pages = one_in(dice, 10) ? 10 : 3;
+    int length = roll(dice, 1, MIN(context_len / PAGE_TOKENS, most_pages)) * PAGE_TOKENS - 2;
     length += one_in(dice, 2) ? roll(dice, 0, 3) : -roll(dice, 0, PAGE_TOKENS - 3);
-    return length < context_len ? length : context_len;
+    return MIN(length, context_len);
+}
+
+static int random_max_tokens(struct dice *dice, int prompt_len, int context_len)
+{
+    return prompt_len == context_len ? 0 : roll(dice, 0, one_in(dice, 12) ? 150 : 12);
+}
+
+/* A retry, a next turn, or a prompt that parts from a recent one anywhere. */
+static struct entry *add_fork(struct ledger *ledger, struct dice *dice)
+{
+    const struct entry *other = ledger->entries[roll(dice, MAX(0, ledger->count - RECENT), ledger->count - 1)];
+    const int lengths[] = {other->request.prompt_len, entry_length(other), roll(dice, 1, entry_length(other))};
+    int shared = lengths[roll(dice, 0, 2)];
+    int added = one_in(dice, 3) ? 0 : roll(dice, 1, PAGE_TOKENS);
+    int prompt_len = MIN(shared + added, ledger->context_len);
+    return ledger_fork(ledger, other, shared, prompt_len, random_max_tokens(dice, prompt_len, ledger->context_len));
+}
+
+static struct entry *add_stranger(struct ledger *ledger, struct dice *dice)
+{
+    int prompt_len = random_length(dice, ledger->context_len);
+    return ledger_add(ledger, prompt_len, random_max_tokens(dice, prompt_len, ledger->context_len));
 }
 
 static void submit_random_request(struct rig *rig, struct dice *dice)
 {
-    int context_len = rig->ledger.context_len;
-    int prompt_len = random_prompt_len(dice, context_len);
-    int max_tokens = prompt_len == context_len ? 0 : roll(dice, 0, one_in(dice, 3) ? 3 : 250);
-    struct entry *entry = ledger_add(&rig->ledger, prompt_len, max_tokens);
+    struct entry *entry = (!rig->ledger.count || one_in(dice, 4) ? add_stranger : add_fork)(&rig->ledger, dice);
+    int prompt_len = entry->request.prompt_len;
+    for (int position = 0; entry->request.boundary_count < 4 && one_in(dice, 2);) {
+        position = roll(dice, position, prompt_len);
+        entry_add_boundary(entry, position);
+    }
+    if (one_in(dice, 10))
+        entry->request.cache_salt = "other";
     if (one_in(dice, 3))
-        entry_stop_at(entry, roll(dice, 0, SCRIPT_VOCAB - 1));
-    if (one_in(dice, 3))
+        entry_stop_at(entry, one_in(dice, 2) ? entry_foresee(entry, 0) : roll(dice, 0, SCRIPT_VOCAB - 1));
+    if (one_in(dice, 8))
         entry->request.sampling.presence_penalty = 1;
-    if (one_in(dice, 4))
+    if (one_in(dice, 8))
         entry->request.logprobs = roll(dice, 0, ENGINE_MAX_TOP_LOGPROBS);
-    if (one_in(dice, 4))
-        entry->request.prompt_logprobs = roll(dice, 0, ENGINE_MAX_TOP_LOGPROBS);
     if (one_in(dice, 30))
+        entry->request.prompt_logprobs = roll(dice, 0, ENGINE_MAX_TOP_LOGPROBS);
+    if (one_in(dice, 100))
         entry->tokens[roll(dice, 0, prompt_len - 1)] = SCRIPT_BAD_TOKEN;
     rig_submit(rig, entry);
 }
@@ -78,17 +113,26 @@ static bool has_bad_token(const struct entry *entry)
 
 static void check_ends(const struct rig *rig, const bool *cancelled, struct tally *tally)
 {
-    uint64_t outputs = 0;
+    uint64_t outputs = 0, cached_tokens = 0;
     for (int id = 0; id < rig->ledger.count; id++) {
         const struct entry *entry = rig->ledger.entries[id];
         if ((entry->end == END_CANCELLED) != cancelled[id] || (entry->end == END_ERROR && !has_bad_token(entry)))
             cr_assert_fail("request %d has the wrong end, %d", id, entry->end);
         tally->ends[entry->end]++;
+        tally->hits += entry->cached_tokens > 0;
         outputs += entry->outputs;
+        cached_tokens += entry->cached_tokens;
     }
     struct engine_stats stats = scheduler_stats(rig->scheduler);
-    cr_assert_eq(stats.generated_tokens, outputs);
+    cr_assert(stats.generated_tokens == outputs && stats.cached_tokens == cached_tokens);
     tally->preemptions += stats.preemptions;
+
+    const long *copies = rig->script->copies;
+    for (int kind = COPY_SAVE; kind <= COPY_CAPTURE; kind++)
+        tally->copies[kind] += copies[kind];
+    tally->snapshots_gone +=
+        MAX(0, copies[COPY_SAVE] + copies[COPY_CAPTURE] - stats.device.snapshots - stats.host.snapshots);
+    tally->fetched_blocks += rig->script->blocks_from_host;
 }
 
 static void run_world(uint64_t seed, struct tally *tally)
@@ -96,15 +140,18 @@ static void run_world(uint64_t seed, struct tally *tally)
     struct dice dice = {.seed = seed};
     struct rig rig;
     rig_open(&rig, random_options(&dice));
+    rig.seconds_per_work = one_in(&dice, 2) ? 1e-5 : 1e-3;
     bool cancelled[REQUESTS_PER_WORLD] = {0};
-    int turns_per_arrival = roll(&dice, 1, 80);
+    int turns_per_arrival = roll(&dice, 1, 20);
     while (rig.ledger.count < REQUESTS_PER_WORLD) {
-        if (one_in(&dice, turns_per_arrival))
+        for (int chances = turns_per_arrival; rig.ledger.count < REQUESTS_PER_WORLD && one_in(&dice, chances);
+             chances = 4)
             submit_random_request(&rig, &dice);
-        if (rig.ledger.count && one_in(&dice, turns_per_arrival)) {
-            int id = roll(&dice, 0, rig.ledger.count - 1);
+        if (rig.ledger.count && one_in(&dice, 2 * turns_per_arrival)) {
+            int id = roll(&dice, MAX(0, rig.ledger.count - RECENT), rig.ledger.count - 1);
             cancelled[id] |= !rig.ledger.entries[id]->ended;
             scheduler_cancel(rig.scheduler, id);
+            tally->cancels++;
         }
         rig_turn(&rig);
     }
@@ -113,13 +160,20 @@ static void run_world(uint64_t seed, struct tally *tally)
     rig_close(&rig);
 }
 
-Test(scheduler_random, every_request_ends_once_with_its_own_tokens_and_nothing_leaks, .timeout = 600)
+Test(scheduler_random, every_request_ends_once_with_its_own_tokens_and_nothing_leaks, .timeout = 1200)
 {
     log_set_level(LOG_LEVEL_ERROR + 1); /* each bad token would be logged */
     struct tally tally = {0};
     for (uint64_t seed = 0; seed < WORLDS; seed++)
         run_world(seed, &tally);
+    printf("%d requests, %lu cancels, %lu hits, %lu snapshots evicted, %lu blocks fetched, %lu preemptions\n",
+           WORLDS * REQUESTS_PER_WORLD, tally.cancels, tally.hits, tally.snapshots_gone, tally.fetched_blocks,
+           tally.preemptions);
+
+    cr_assert_geq(WORLDS * REQUESTS_PER_WORLD + tally.cancels, 1000000);
     for (int end = END_STOP; end <= END_ERROR; end++)
         cr_assert_gt(tally.ends[end], WORLDS, "too few requests had end %d to show anything", end);
-    cr_assert_gt(tally.preemptions, WORLDS);
+    for (int kind = COPY_SAVE; kind <= COPY_CAPTURE; kind++)
+        cr_assert_gt(tally.copies[kind], WORLDS);
+    cr_assert(tally.preemptions > WORLDS / 2 && tally.snapshots_gone > WORLDS && tally.fetched_blocks > WORLDS);
 }

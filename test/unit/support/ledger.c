@@ -2,6 +2,7 @@
 
 #include <criterion/criterion.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "engine/base/memory.h"
@@ -36,6 +37,15 @@ struct entry *ledger_add(struct ledger *ledger, int prompt_len, int max_tokens)
     return entry;
 }
 
+struct entry *ledger_fork(struct ledger *ledger, const struct entry *other, int shared, int prompt_len, int max_tokens)
+{
+    struct entry *entry = ledger_add(ledger, prompt_len, max_tokens);
+    memcpy(entry->tokens, other->tokens, shared * sizeof *entry->tokens);
+    if (shared < MIN(prompt_len, entry_length(other)) && entry->tokens[shared] == other->tokens[shared])
+        entry->tokens[shared] = (entry->tokens[shared] + 1) % SCRIPT_BAD_TOKEN;
+    return entry;
+}
+
 void ledger_free(struct ledger *ledger)
 {
     for (int i = 0; i < ledger->count; i++) {
@@ -43,6 +53,17 @@ void ledger_free(struct ledger *ledger)
         free(ledger->entries[i]);
     }
     free(ledger->entries);
+}
+
+int entry_length(const struct entry *entry)
+{
+    return entry->request.prompt_len + entry->outputs;
+}
+
+void entry_add_boundary(struct entry *entry, int position)
+{
+    entry->boundaries[entry->request.boundary_count++] = position;
+    entry->request.boundaries = entry->boundaries;
 }
 
 void entry_stop_at(struct entry *entry, int32_t token)
@@ -132,6 +153,8 @@ static void take_end(struct ledger *ledger, struct entry *entry, const struct en
     check(entry, event->end != END_LENGTH || (is_full(ledger, entry) && prompt_is_scored(entry)));
     check(entry, (event->end == END_ERROR) == (event->error != NULL));
     check(entry, event->queue_seconds >= 0);
+    check(entry, 0 <= event->cached_tokens && event->cached_tokens < entry->request.prompt_len);
+    entry->cached_tokens = event->cached_tokens;
     entry->ended = true;
     entry->end = event->end;
     entry->end_event = ledger->events;

@@ -7,6 +7,8 @@ struct entry {
     struct engine_request request; /* a test may change it before submitting */
     int32_t *tokens;               /* the prompt, then the output */
     int32_t stop_token;            /* see entry_stop_at() */
+    int boundaries[4];             /* see entry_add_boundary() */
+    int cached_tokens;
     int outputs, prompt_scores;
 
     bool ended;
@@ -24,9 +26,14 @@ struct ledger {
 
 /* A request with a prompt and a seed of its own, no penalties and no log-probabilities. */
 struct entry *ledger_add(struct ledger *ledger, int prompt_len, int max_tokens);
+/* The same, with the first `shared` tokens of another's prompt and output, and then one that differs. */
+struct entry *ledger_fork(struct ledger *ledger, const struct entry *other, int shared, int prompt_len, int max_tokens);
 void ledger_take(struct ledger *ledger, const struct engine_event *events, size_t count);
 void ledger_free(struct ledger *ledger);
 
+/* The prompt and the output so far. */
+int entry_length(const struct entry *entry);
+void entry_add_boundary(struct entry *entry, int position);
 void entry_stop_at(struct entry *entry, int32_t token);
 /* The output token at `index`, before it is generated. */
 int32_t entry_foresee(const struct entry *entry, int index);

@@ -7,13 +7,16 @@
 
 #include "engine/base/memory.h"
 
-enum { MAX_STAGING = 16 };
+enum { MAX_STAGING = 16, POLLS_PER_TRANSFER = 3 };
 
 enum command_kind {
     /* A graph cannot hold these. */
     COPY,
     SIGNAL,
     BEGIN,
+    SAVE,
+    RESTORE,
+    TRANSFER,
 
     EMBED,
     LINEAR,
@@ -29,6 +32,8 @@ struct command {
     bool prefill;
     struct batch batch;
     struct matrix matrix;
+    const struct state_copy *copies;
+    int copy_count;
     union {
         struct {
             void *to;
@@ -63,6 +68,17 @@ static struct {
     size_t bytes;
 } staging[MAX_STAGING];
 
+/* The bus is slow: it makes a call's transfers only after it has been asked about them several times. */
+static struct bus {
+    struct sending {
+        struct transfer *transfers;
+        int count;
+    } * calls;
+    size_t count, capacity;
+    size_t started, done; /* of the calls */
+    int polls;
+} bus;
+
 static void run_command(struct device *device, struct command *command)
 {
     switch (command->kind) {
@@ -75,6 +91,15 @@ static void run_command(struct device *device, struct command *command)
     case BEGIN:
         command->begin.batch = &command->batch;
         cpu_ops.begin(device, &command->begin);
+        break;
+    case SAVE:
+    case RESTORE:
+        command->deltanet.batch = &command->batch;
+        (command->kind == SAVE ? cpu_ops.deltanet_save : cpu_ops.deltanet_restore)(
+            device, &command->deltanet, command->copies, command->copy_count);
+        break;
+    case TRANSFER:
+        bus.started++;
         break;
     case EMBED:
         cpu_ops.embed(device, command->embed_out, &command->matrix, &command->batch);
@@ -122,6 +147,8 @@ static enum open_status open_device(struct device **device, char message[DEVICE_
 static void close_device(struct device *device)
 {
     free(queue.commands);
+    free(bus.calls);
+    bus = (struct bus){0};
     queue = (struct graph){0};
     next_command = 0;
     memset(pending_signals, 0, sizeof pending_signals);
@@ -138,7 +165,7 @@ static void *allocate(struct device *device, size_t bytes)
 
 static void release(struct device *device, void *memory)
 {
-    cr_assert(next_command == queue.count || queued_device.stuck || queued_device.failure ||
+    cr_assert((next_command == queue.count && bus.done == bus.count) || queued_device.stuck || queued_device.failure ||
                   queued_device.failing_allocation,
               "memory is released under queued work");
     queued_device.live--;
@@ -168,7 +195,7 @@ static void release_staging(struct device *device, void *memory)
     release(device, memory);
 }
 
-static void copy(struct device *device, void *to, const void *from, size_t bytes, const char *host)
+static void copy_with_host(struct device *device, void *to, const void *from, size_t bytes, const char *host)
 {
     int area = find_staging(host);
     if (area >= 0 && find_staging(host + bytes) != area)
@@ -182,14 +209,36 @@ static void upload(struct device *device, void *to, const void *from, size_t byt
 {
     queued_device.uploads++;
     queued_device.uploaded_bytes += bytes;
-    copy(device, to, from, bytes, from);
+    copy_with_host(device, to, from, bytes, from);
 }
 
 static void download(struct device *device, void *to, const void *from, size_t bytes)
 {
     queued_device.downloads++;
     queued_device.downloaded_bytes += bytes;
-    copy(device, to, from, bytes, to);
+    copy_with_host(device, to, from, bytes, to);
+}
+
+static void copy(struct device *device, void *to, const void *from, size_t bytes)
+{
+    enqueue(device, (struct command){COPY, .copy = {to, from, bytes}});
+}
+
+static void transfer(struct device *device, const struct transfer *transfers, int count)
+{
+    bus.calls = memory_grow(bus.calls, &bus.capacity, bus.count + 1, sizeof *bus.calls);
+    bus.calls[bus.count++] = (struct sending){memory_copy(transfers, count, sizeof *transfers), count};
+    enqueue(device, (struct command){.kind = TRANSFER});
+}
+
+static uint64_t transfers_done(struct device *device)
+{
+    if (bus.done < bus.started && ++bus.polls % POLLS_PER_TRANSFER == 0) {
+        const struct sending *call = &bus.calls[bus.done++];
+        cpu_ops.transfer(device, call->transfers, call->count);
+        free(call->transfers);
+    }
+    return bus.done;
 }
 
 static void signal_fence(struct device *device, int fence)
@@ -247,6 +296,20 @@ static void graph_release(struct device *device, struct graph *graph)
 static void begin(struct device *device, const struct begin_args *args)
 {
     enqueue(device, (struct command){BEGIN, .batch = *args->batch, .begin = *args});
+}
+
+static void deltanet_save(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                          int count)
+{
+    enqueue(device,
+            (struct command){SAVE, .batch = *args->batch, .copies = copies, .copy_count = count, .deltanet = *args});
+}
+
+static void deltanet_restore(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
+                             int count)
+{
+    enqueue(device,
+            (struct command){RESTORE, .batch = *args->batch, .copies = copies, .copy_count = count, .deltanet = *args});
 }
 
 static void embed(struct device *device, void *out, const struct matrix *table, const struct batch *batch)
@@ -307,6 +370,9 @@ const struct ops *queued_ops(void)
     ops.release_staging = release_staging;
     ops.upload = upload;
     ops.download = download;
+    ops.copy = copy;
+    ops.transfer = transfer;
+    ops.transfers_done = transfers_done;
     ops.signal = signal_fence;
     ops.poll = poll_fence;
     ops.failure = failure;
@@ -315,6 +381,8 @@ const struct ops *queued_ops(void)
     ops.graph_launch = graph_launch;
     ops.graph_release = graph_release;
     ops.begin = begin;
+    ops.deltanet_save = deltanet_save;
+    ops.deltanet_restore = deltanet_restore;
     ops.embed = embed;
     ops.linear = linear;
     ops.deltanet_prefill = deltanet_prefill;

@@ -21,6 +21,7 @@ struct engine_options run_options(const char *folder)
         .max_model_len = RUN_PAGES * PAGE_TOKENS,
         .max_num_seqs = RUN_SLOTS,
         .max_num_batched_tokens = RUN_STEP_ROWS,
+        .no_prefix_caching = true,
     };
 }
 

@@ -5,9 +5,11 @@
 
 enum { MOST_TURNS = 1000000 };
 
+static const double FIXED_STEP_SECONDS = 0.008;
+
 void rig_open(struct rig *rig, struct script_options options)
 {
-    *rig = (struct rig){.script = script_new(options)};
+    *rig = (struct rig){.script = script_new(options), .seconds_per_work = 1e-5};
     rig->scheduler = scheduler_new(&rig->script->executor, &rig->events);
     rig->ledger.context_len = rig->script->executor.context_len;
 }
@@ -17,7 +19,7 @@ void rig_close(struct rig *rig)
     struct engine_stats stats = scheduler_stats(rig->scheduler);
     cr_assert_eq(rig->ledger.ended, rig->ledger.count);
     cr_assert(!stats.running && !stats.waiting && !stats.slots_used && !stats.pages_used);
-    scheduler_free(rig->scheduler);
+    cr_assert_eq(scheduler_free(rig->scheduler), 0, "the cache lost track of something");
     script_free(rig->script);
     event_list_free(&rig->events);
     ledger_free(&rig->ledger);
@@ -39,24 +41,46 @@ struct entry *rig_request(struct rig *rig, int prompt_len, int max_tokens)
     return entry;
 }
 
+static double step_seconds(const struct rig *rig, const struct step *step)
+{
+    double work = 0;
+    for (int i = step->decodes; i < step->segment_count; i++) {
+        const struct segment *segment = &step_segments(step)[i];
+        work +=
+            segment->rows * (1 + (segment->position + segment->rows / 2.0) / rig->script->executor.attention_parity);
+    }
+    return FIXED_STEP_SECONDS + work * rig->seconds_per_work;
+}
+
 static void complete_step(struct rig *rig)
 {
+    const struct step *step = rig->in_flight[rig->script->collected % STEPS_IN_FLIGHT];
+    double seconds = step_seconds(rig, step);
+    if (step->decodes)
+        rig->longest_beside_decodes = fmax(rig->longest_beside_decodes, seconds);
+
     struct executor *executor = &rig->script->executor;
     struct step_result result;
     struct error err;
     if (!executor->collect(executor, INFINITY, &result, &err))
         cr_assert_fail("%s", err.message);
-    scheduler_complete(rig->scheduler, &result);
+    scheduler_complete(rig->scheduler, &result, seconds);
 }
 
 const struct step *rig_turn(struct rig *rig)
 {
     struct executor *executor = &rig->script->executor;
+    uint64_t transfers_done;
+    struct error err;
+    executor->poll_transfers(executor, &transfers_done, &err);
+    scheduler_finish_transfers(rig->scheduler, transfers_done);
+
     const struct step *step = scheduler_plan(rig->scheduler);
     int in_flight = scheduler_steps_in_flight(rig->scheduler);
-    if (!in_flight && !scheduler_idle(rig->scheduler))
+    if (!in_flight && !scheduler_idle(rig->scheduler) && !script_transferring(rig->script))
         cr_assert_fail("requests remain, but nothing runs");
     if (step) {
+        rig->in_flight[rig->script->enqueued % STEPS_IN_FLIGHT] = step;
         executor->forward(executor, step);
         executor->finish(executor, step);
         rig->rows += step->rows;

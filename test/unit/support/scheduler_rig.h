@@ -11,6 +11,10 @@ struct rig {
     struct event_list events;
     struct ledger ledger;
     long rows; /* of all steps so far */
+
+    /* A step is said to take this long for each unit of its prefill's work, after a fixed cost. */
+    double seconds_per_work, longest_beside_decodes;
+    const struct step *in_flight[STEPS_IN_FLIGHT];
 };
 
 void rig_open(struct rig *rig, struct script_options options);

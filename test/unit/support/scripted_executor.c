@@ -21,7 +21,7 @@ struct context {
 
 struct slot {
     struct cursor cursor;
-    struct context context;
+    struct context context, previous; /* after the last row, and before it */
     bool has_drawn;
     int32_t *pages;
     int32_t history[SCRIPT_VOCAB];
@@ -38,14 +38,30 @@ struct pending_step {
     uint64_t checksum;
     int32_t *tokens;
     struct token_score *scores, *prompt_scores;
+    int32_t *faults;
+};
+
+/* A transfer ruins its target when it starts, and reads its source only when it ends. */
+struct pending_transfer {
+    struct block *to;
+    const struct block *from;
+    uint64_t batch;
 };
 
 struct script_device {
     struct slot *slots;
-    struct block *blocks;
+    struct block *blocks, *host_blocks;
     struct pending_step pending[STEPS_IN_FLIGHT];
     const struct step *unfinished;
+
+    struct pending_transfer *transfers;
+    size_t transfer_count, transfer_capacity;
+    uint64_t batches_started, batches_done;
+    int polls;
 };
+
+/* The rows of each of a snapshot's state blocks. */
+enum { SAVED_STATE, SAVED_BAD, SAVED_POSITION, SAVED_INDEX };
 
 _Noreturn static void broken_contract(const char *condition)
 {
@@ -124,7 +140,9 @@ static uint64_t step_checksum(const struct step *step)
 static void check_layout(const struct script *script, const struct step *step)
 {
     const struct step_limits *limits = &script->executor.limits;
-    require(0 < step->segment_count && step->segment_count <= limits->segments && step->rows <= limits->rows);
+    require(step->segment_count || step->page_update_count || step->copy_count || step->transfer_count);
+    require(step->copy_count <= step_most_copies(limits) && step->transfer_count <= limits->transfers);
+    require(step->segment_count <= limits->segments && step->rows <= limits->rows);
     require(step->decodes <= step->draws && step->draws <= step->segment_count);
     require(step->page_update_count <= limits->page_updates && step->history_update_count <= limits->history_updates);
     int rows = 0;
@@ -145,7 +163,6 @@ static void apply_updates(struct script *script, const struct step *step)
         const struct page_update *update = &step_page_updates(step)[i];
         require(0 <= update->block && update->block < script->executor.blocks);
         require(update->index * PAGE_TOKENS < script->executor.context_len);
-        require(device->blocks[update->block].last_step <= script->collected);
         device->slots[update->slot].pages[update->index] = update->block;
     }
     const struct history_update *updates = step_history_updates(step);
@@ -163,6 +180,141 @@ static uint64_t *page_row(struct script *script, const struct slot *slot, int po
     struct block *block = &script->device->blocks[slot->pages[position / PAGE_TOKENS]];
     block->last_step = script->enqueued;
     return &block->rows[position % PAGE_TOKENS];
+}
+
+/* A block that is about to start a new life. */
+static struct block *fresh_block(struct script *script, int32_t index)
+{
+    require(0 <= index && index < script->executor.blocks);
+    struct block *block = &script->device->blocks[index];
+    require(block->last_step <= script->collected);
+    block->last_step = script->enqueued;
+    return block;
+}
+
+static void copy_rows(struct block *to, const struct block *from)
+{
+    memcpy(to->rows, from->rows, sizeof to->rows);
+}
+
+static void write_snapshot(struct script *script, const struct pending_step *pending, int index, struct context context)
+{
+    const struct snapshot_copy *copy = &step_copies(pending->step)[index];
+    const int32_t *blocks = step_snapshot_blocks(pending->step, index);
+    int last = pending->step->limits.snapshot_blocks - 1;
+    for (int i = 0; i < last; i++) {
+        uint64_t *rows = fresh_block(script, blocks[i])->rows;
+        rows[SAVED_STATE] = context.state;
+        rows[SAVED_BAD] = context.bad;
+        rows[SAVED_POSITION] = copy->position;
+        rows[SAVED_INDEX] = i;
+    }
+    require((copy->page == NO_BLOCK) == (copy->position % PAGE_TOKENS == 0));
+    if (copy->page != NO_BLOCK)
+        copy_rows(fresh_block(script, blocks[last]), &script->device->blocks[copy->page]);
+    pending->faults[index] = context.bad;
+    script->copies[copy->kind]++;
+}
+
+/* Only a decode can be undone, and only the last. */
+static void save(struct script *script, const struct pending_step *pending, int index)
+{
+    const struct snapshot_copy *copy = &step_copies(pending->step)[index];
+    const struct slot *slot = &script->device->slots[copy->slot];
+    require(copy->drawn == slot->has_drawn);
+    require(slot->cursor.folded <= copy->position && copy->position <= slot->cursor.length);
+    write_snapshot(script, pending, index, copy->position == slot->cursor.length ? slot->context : slot->previous);
+}
+
+static void restore(struct script *script, const struct step *step, int index)
+{
+    const struct snapshot_copy *copy = &step_copies(step)[index];
+    const int32_t *blocks = step_snapshot_blocks(step, index);
+    struct slot *slot = &script->device->slots[copy->slot];
+    int last = step->limits.snapshot_blocks - 1;
+    require(slot->last_step <= script->collected);
+    slot->context = (struct context){.state = script->device->blocks[blocks[0]].rows[SAVED_STATE]};
+    for (int i = 0; i < last; i++) {
+        const uint64_t *rows = script->device->blocks[blocks[i]].rows;
+        require(rows[SAVED_STATE] == slot->context.state && !rows[SAVED_BAD]);
+        require(rows[SAVED_POSITION] == (uint64_t)copy->position && rows[SAVED_INDEX] == (uint64_t)i);
+    }
+    if (copy->page != NO_BLOCK)
+        copy_rows(fresh_block(script, copy->page), &script->device->blocks[blocks[last]]);
+    slot->cursor.length = slot->cursor.folded = copy->position;
+    slot->has_drawn = false;
+    script->copies[COPY_RESTORE]++;
+}
+
+static void start_transfers(struct script *script, const struct step *step)
+{
+    struct script_device *device = script->device;
+    device->batches_started += step->transfer_count > 0;
+    device->transfers = memory_grow(device->transfers, &device->transfer_capacity,
+                                    device->transfer_count + step->transfer_count, sizeof *device->transfers);
+    for (int i = 0; i < step->transfer_count; i++) {
+        const struct block_transfer *transfer = &step_transfers(step)[i];
+        require(0 <= transfer->host_block && transfer->host_block < script->executor.host_blocks);
+        struct block *host = &device->host_blocks[transfer->host_block];
+        struct block *to = transfer->to_host ? host : &device->blocks[transfer->block];
+        require(to->last_step <= script->collected);
+        memset(to->rows, 0xff, sizeof to->rows);
+        device->transfers[device->transfer_count++] = (struct pending_transfer){
+            to, transfer->to_host ? &device->blocks[transfer->block] : host, device->batches_started};
+        *(transfer->to_host ? &script->blocks_to_host : &script->blocks_from_host) += 1;
+    }
+}
+
+static bool script_poll_transfers(struct executor *executor, uint64_t *done, struct error *err)
+{
+    (void)err;
+    struct script *script = (struct script *)executor;
+    struct script_device *device = script->device;
+    while (device->transfer_count && ++device->polls > script->transfer_polls) {
+        size_t finished = 0;
+        device->polls = 0;
+        device->batches_done++;
+        for (; finished < device->transfer_count && device->transfers[finished].batch == device->batches_done;
+             finished++)
+            copy_rows(device->transfers[finished].to, device->transfers[finished].from);
+        device->transfer_count -= finished;
+        memmove(device->transfers, device->transfers + finished, device->transfer_count * sizeof *device->transfers);
+    }
+    *done = device->batches_done;
+    return true;
+}
+
+static void run_copies(struct script *script, const struct pending_step *pending)
+{
+    const struct step *step = pending->step;
+    const struct snapshot_copy *copies = step_copies(step);
+    memset(pending->faults, 0, step->copy_count * sizeof *pending->faults);
+    for (int i = 0; i < step->copy_count; i++)
+        if (copies[i].kind == COPY_SAVE)
+            save(script, pending, i);
+    start_transfers(script, step);
+    for (int i = 0; i < step->copy_count; i++)
+        if (copies[i].kind == COPY_RESTORE)
+            restore(script, step, i);
+}
+
+/* The slot's next capture from `index` on, or the count of copies. */
+static int next_capture(const struct step *step, int slot, int index)
+{
+    const struct snapshot_copy *copies = step_copies(step);
+    while (index < step->copy_count && (copies[index].kind != COPY_CAPTURE || copies[index].slot != slot))
+        index++;
+    return index;
+}
+
+static void run_row(struct script *script, struct slot *slot, int32_t token)
+{
+    if (slot->cursor.length % PAGE_TOKENS == 0)
+        fresh_block(script, slot->pages[slot->cursor.length / PAGE_TOKENS]);
+    slot->previous = slot->context;
+    context_add(&slot->context, token);
+    *page_row(script, slot, slot->cursor.length++) = slot->context.state;
+    slot->cursor.folded = slot->cursor.length - slot->has_drawn;
 }
 
 /* Picks up where the slot's last segment ended, reading the past back from the pages. */
@@ -190,20 +342,28 @@ static void run_rows(struct script *script, struct pending_step *pending)
 {
     const struct step *step = pending->step;
     const struct prompt_query *queries = step_prompt_queries(step);
+    long captures_before = script->copies[COPY_CAPTURE];
     int query = 0;
     for (int i = 0; i < step->segment_count; i++) {
         const struct segment *segment = &step_segments(step)[i];
         struct slot *slot = open_slot(script, segment);
+        int capture = next_capture(step, segment->slot, 0);
         for (int row = segment->first_row; row < segment->first_row + segment->rows; row++) {
-            context_add(&slot->context, segment->kind == SEGMENT_DECODE ? slot->cursor.token : step_tokens(step)[row]);
-            *page_row(script, slot, slot->cursor.length++) = slot->context.state;
+            run_row(script, slot, segment->kind == SEGMENT_DECODE ? slot->cursor.token : step_tokens(step)[row]);
+            if (capture < step->copy_count && step_copies(step)[capture].position == slot->cursor.length) {
+                require(segment->kind == SEGMENT_PREFILL);
+                write_snapshot(script, pending, capture, slot->context);
+                capture = next_capture(step, segment->slot, capture + 1);
+            }
             if (query < step->prompt_query_count && queries[query].row == row) {
                 require(segment->kind == SEGMENT_PREFILL);
                 pending->prompt_scores[query] = context_score(&slot->context, queries[query].query.token);
                 query++;
             }
         }
+        require(capture == step->copy_count);
     }
+    require(script->copies[COPY_CAPTURE] - captures_before <= step->limits.captures);
     require(query == step->prompt_query_count);
 }
 
@@ -218,6 +378,7 @@ static void script_forward(struct executor *executor, const struct step *step)
     script->device->unfinished = pending->step = step;
     pending->checksum = step_checksum(step);
     apply_updates(script, step);
+    run_copies(script, pending);
     run_rows(script, pending);
 }
 
@@ -258,7 +419,7 @@ static bool script_collect(struct executor *executor, double deadline, struct st
 
     const struct pending_step *pending = &script->device->pending[script->collected++ % STEPS_IN_FLIGHT];
     require(step_checksum(pending->step) == pending->checksum);
-    *result = (struct step_result){pending->tokens, pending->scores, pending->prompt_scores};
+    *result = (struct step_result){pending->tokens, pending->scores, pending->prompt_scores, pending->faults};
     return true;
 }
 
@@ -267,6 +428,7 @@ static struct script_device *device_new(const struct executor *executor)
     struct script_device *device = memory_new(1, sizeof *device);
     device->slots = memory_new(executor->slots, sizeof *device->slots);
     device->blocks = memory_new(executor->blocks, sizeof *device->blocks);
+    device->host_blocks = memory_new(executor->host_blocks, sizeof *device->host_blocks);
     for (int i = 0; i < executor->slots; i++)
         device->slots[i].pages = memory_new(executor->blocks, sizeof(int32_t));
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
@@ -274,6 +436,7 @@ static struct script_device *device_new(const struct executor *executor)
             .tokens = memory_new(executor->limits.segments, sizeof(int32_t)),
             .scores = memory_new(executor->limits.segments, sizeof(struct token_score)),
             .prompt_scores = memory_new(executor->limits.rows, sizeof(struct token_score)),
+            .faults = memory_new(step_most_copies(&executor->limits), sizeof(int32_t)),
         };
     return device;
 }
@@ -292,18 +455,35 @@ struct script *script_new(struct script_options options)
         .limits = {.segments = slots,
                    .rows = or_default(options.rows, 128),
                    .page_updates = or_default(options.page_updates, blocks),
-                   .history_updates = or_default(options.history_updates, slots * SCRIPT_VOCAB)},
+                   .history_updates = or_default(options.history_updates, slots * SCRIPT_VOCAB),
+                   .snapshot_blocks = options.snapshot_blocks,
+                   .captures = or_default(options.captures, 4 * slots),
+                   .transfers = blocks},
         .slots = slots,
         .blocks = blocks,
+        .host_blocks = options.host_blocks,
         .context_len = blocks * PAGE_TOKENS,
         .vocab_size = SCRIPT_VOCAB,
+        .attention_parity = options.attention_parity > 0 ? options.attention_parity : 1e9,
         .synchronous = options.synchronous,
         .forward = script_forward,
         .finish = script_finish,
         .collect = script_collect,
+        .poll_transfers = script_poll_transfers,
     };
+    script->transfer_polls = options.transfer_polls;
     script->device = device_new(&script->executor);
     return script;
+}
+
+bool script_transferring(const struct script *script)
+{
+    return script->device->transfer_count > 0;
+}
+
+void script_corrupt(struct script *script, int slot)
+{
+    script->device->slots[slot].context.bad = true;
 }
 
 void script_free(struct script *script)
@@ -315,9 +495,12 @@ void script_free(struct script *script)
         free(device->pending[i].tokens);
         free(device->pending[i].scores);
         free(device->pending[i].prompt_scores);
+        free(device->pending[i].faults);
     }
     free(device->slots);
     free(device->blocks);
+    free(device->host_blocks);
+    free(device->transfers);
     free(device);
     free(script);
 }

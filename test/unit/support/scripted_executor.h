@@ -1,6 +1,6 @@
-/* An executor with no model. Like a device it keeps cursors, a page table, slot states, page contents and penalty
- * histories, and it draws a hash of all that it reads there, so any fault in them changes the tokens. A step that
- * breaks the executor's contract aborts the test. */
+/* An executor with no model. Like a device it keeps cursors, a page table, slot states, page contents, snapshots, a
+ * host tier and penalty histories, and it draws a hash of all that it reads there, so any fault in them changes the
+ * tokens. A step that breaks the executor's contract aborts the test. */
 #pragma once
 
 #include "engine/model/executor.h"
@@ -14,13 +14,23 @@ enum {
 struct script_options {
     int slots, blocks, rows;
     int page_updates, history_updates;
+    int captures;
+    double attention_parity;
     bool synchronous;
+
+    /* These stay zero. */
+    int snapshot_blocks; /* at least 2, or no caching */
+    int host_blocks;
+    int transfer_polls; /* that a step's transfers stay unfinished for */
 };
 
 struct script {
     struct executor executor;
     int enqueued, collected; /* steps */
     int most_in_flight;
+    int transfer_polls;
+    long copies[COPY_CAPTURE + 1]; /* by kind */
+    long blocks_to_host, blocks_from_host;
     double last_deadline;
 
     int failing_step; /* from 1: collecting it reports a device error */
@@ -33,6 +43,9 @@ struct script {
 
 struct script *script_new(struct script_options options);
 void script_free(struct script *script);
+bool script_transferring(const struct script *script);
+/* Puts a NaN into a slot's state. */
+void script_corrupt(struct script *script, int slot);
 
 /* What the executor answers, worked out from the tokens alone. */
 int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling);

@@ -1,0 +1,63 @@
+/* A step's traffic with the cache: saves, restores, the pages of captures, and transfers. No graph holds any of it. The
+ * engine thread. */
+#include "engine/model/pass.h"
+
+static char *arena_block(const struct model *model, int32_t block)
+{
+    return model->memory[MEMORY_BLOCKS] + block * model->plan.block_bytes;
+}
+
+static void copy_unfinished_pages(const struct pass *pass, const struct step *step, enum copy_kind kind)
+{
+    const struct model *model = pass->model;
+    const struct snapshot_copy *copies = step_copies(step);
+    for (int i = 0; i < step->copy_count; i++) {
+        if (copies[i].kind != (int32_t)kind || copies[i].page == NO_BLOCK)
+            continue;
+        char *own = arena_block(model, copies[i].page);
+        char *kept = arena_block(model, step_snapshot_blocks(step, i)[step->limits.snapshot_blocks - 1]);
+        bool restores = kind == COPY_RESTORE;
+        pass->ops->copy(pass->device, restores ? own : kept, restores ? kept : own, model->plan.block_bytes);
+    }
+}
+
+static void copy_states(const struct pass *pass, const struct state_copy *copies, int count,
+                        void (*op)(struct device *, const struct deltanet_args *, const struct state_copy *, int))
+{
+    const struct model *model = pass->model;
+    for (int i = 0; count && i < model->config.layer_count; i++) {
+        const struct layer *layer = &model->weights.layers[i];
+        if (layer->kind != LAYER_DELTANET)
+            continue;
+        struct deltanet_args args = deltanet_arguments(pass, &layer->deltanet);
+        op(pass->device, &args, copies, count);
+    }
+}
+
+static void start_transfers(const struct pass *pass, const struct step *step)
+{
+    const struct model *model = pass->model;
+    const struct block_transfer *blocks = step_transfers(step);
+    size_t bytes = model->plan.block_bytes;
+    for (int i = 0; i < step->transfer_count; i++) {
+        char *device = arena_block(model, blocks[i].block), *host = model->host_tier + blocks[i].host_block * bytes;
+        model->transfers[i] = blocks[i].to_host ? (struct transfer){host, device, bytes, true}
+                                                : (struct transfer){device, host, bytes, false};
+    }
+    if (step->transfer_count)
+        pass->ops->transfer(pass->device, model->transfers, step->transfer_count);
+}
+
+void snapshots_before_forward(const struct pass *pass, const struct step *step)
+{
+    copy_states(pass, pass->inbox.saves, pass->counts.saves, pass->ops->deltanet_save);
+    copy_unfinished_pages(pass, step, COPY_SAVE);
+    start_transfers(pass, step);
+    copy_states(pass, pass->inbox.restores, pass->counts.restores, pass->ops->deltanet_restore);
+    copy_unfinished_pages(pass, step, COPY_RESTORE);
+}
+
+void snapshots_after_forward(const struct pass *pass, const struct step *step)
+{
+    copy_unfinished_pages(pass, step, COPY_CAPTURE);
+}

@@ -2,10 +2,12 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
-from harness import TEST_MODEL, run_deltad
+from harness import BINARY, PATIENCE_SECONDS, ROOT, TEST_MODEL, run_deltad
 
 # The test model: width 128, a vocabulary of 1,024, three DeltaNet layers and one attention layer.
 HEAD = 1024 * 128
@@ -109,3 +111,11 @@ def test_a_wrong_argument_is_named(arguments, cause):
     done = bench(*arguments)
     assert done.returncode == os.EX_CONFIG
     assert cause in done.stderr
+
+
+def test_the_serving_script_runs_every_section():
+    command = [sys.executable, ROOT / "scripts" / "measure_serving.py", "--rehearse", "--binary", BINARY]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for figure in ("of the engine's rate", "first token of 128", "a prompt of 1024 tokens", "GB/s"):
+        assert figure in done.stdout

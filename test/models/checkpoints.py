@@ -6,6 +6,7 @@ import shutil
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -315,8 +316,11 @@ def split_into_files(tensors: list[Tensor], layout: Layout) -> Iterator[tuple[st
         yield f"model.safetensors-{shard + 1:05}-of-{layout.shards:05}.safetensors", tensors[shard :: layout.shards]
 
 
-def write_checkpoint(folder: Path, shape: Shape, layout: Layout, payload: Payload = seeded_payload) -> Path:
-    """Writes a folder that can be served, with the test model's tokenizer and chat template."""
+def write_checkpoint(
+    folder: Path, shape: Shape, layout: Layout, payload: Payload = seeded_payload, writers: int = 1
+) -> Path:
+    """Writes a folder that can be served, with the test model's tokenizer and chat template. Several `writers` each
+    take a shard, and call `payload` at once."""
     folder.mkdir(parents=True, exist_ok=True)
     if folder.resolve() != TEST_MODEL.resolve():
         for name in TEXT_FILES:
@@ -324,8 +328,8 @@ def write_checkpoint(folder: Path, shape: Shape, layout: Layout, payload: Payloa
     write_json(folder / "config.json", config(shape, layout))
     tensors = list_tensors(shape, layout)
     files = dict(split_into_files(tensors, layout))
-    for name, members in files.items():
-        write_safetensors(folder / name, members, payload)
+    with ThreadPoolExecutor(writers) as pool:
+        list(pool.map(lambda name: write_safetensors(folder / name, files[name], payload), files))
     if layout.shards:
         weight_map = {tensor.name: name for name, members in files.items() for tensor in members}
         total_size = sum(tensor.size for tensor in tensors)

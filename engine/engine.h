@@ -22,9 +22,10 @@ struct engine_options {
     int max_num_seqs;
     int max_num_batched_tokens;
     double gpu_memory_utilization;
-    size_t cache_bytes;  /* KV pages, snapshots and state slots together, in place of what the utilization leaves */
-    bool enforce_eager;  /* replay no graphs */
-    double step_timeout; /* seconds */
+    size_t cache_bytes;    /* KV pages, snapshots and state slots together, in place of what the utilization leaves */
+    bool enforce_eager;    /* replay no graphs */
+    bool portable_kernels; /* use none that only some devices can run */
+    double step_timeout;   /* seconds */
     bool no_prefix_caching;
     bool no_host_tier;
     size_t host_tier_bytes;

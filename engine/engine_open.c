@@ -6,7 +6,7 @@
 bool engine_plan(const struct engine_options *options, struct buffer *report, struct error *err)
 {
     struct backend backend;
-    if (!backend_open(&backend, options->device, err))
+    if (!backend_open(&backend, options, err))
         return false;
     struct memory_plan plan;
     bool ok = model_plan(&plan, options, &backend, err);

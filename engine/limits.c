@@ -31,7 +31,7 @@ static bool trial_open(struct trial *trial, const struct engine_options *options
 {
     bool known = options->folder ? config_read(&trial->config, options->folder, err)
                                  : config_published(&trial->config, options->shape, err);
-    return known && backend_open(&trial->backend, options->device, err);
+    return known && backend_open(&trial->backend, options, err);
 }
 
 static size_t free_bytes(const struct backend *backend)

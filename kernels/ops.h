@@ -16,6 +16,7 @@ enum {
     ATTENTION_HEAD_DIM = 256,
     ROTARY_DIM = 64,
     MAX_QUERY_GROUP = 16, /* query heads that share a KV head */
+    MAX_NORM_COLUMNS = 8192,
     DELTANET_HEAD_DIM = 128,
     CONV_WIDTH = 4,
     CONV_RING = 16, /* pre-conv rows that a slot keeps; position p is at p % CONV_RING */
@@ -245,7 +246,8 @@ struct ops {
     /* How a matrix is held that the file has in format i. */
     enum format matrix_format[FORMAT_BF16 + 1];
 
-    enum open_status (*open)(struct device **device, char message[DEVICE_MESSAGE_BYTES]);
+    /* `portable` keeps to the kernels that every such device can run. With OPEN_OK, a message is a warning. */
+    enum open_status (*open)(struct device **device, bool portable, char message[DEVICE_MESSAGE_BYTES]);
     void (*close)(struct device *device);
     const char *(*describe)(struct device *device);
     void (*memory)(struct device *device, size_t *free_bytes, size_t *total_bytes);

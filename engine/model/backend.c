@@ -45,46 +45,50 @@ static const struct ops *load_cuda_ops(char cause[DEVICE_MESSAGE_BYTES])
     return ops;
 }
 
-static enum open_status open_ops(struct backend *backend, const struct ops *ops, char cause[DEVICE_MESSAGE_BYTES])
+static enum open_status open_ops(struct backend *backend, const struct ops *ops, bool portable,
+                                 char message[DEVICE_MESSAGE_BYTES])
 {
     struct device *device = NULL;
-    enum open_status status = ops->open(&device, cause);
-    if (status == OPEN_OK)
-        *backend = (struct backend){ops, device};
-    return status;
+    enum open_status status = ops->open(&device, portable, message);
+    if (status != OPEN_OK)
+        return status;
+    if (message[0])
+        log_warning("%s", message);
+    *backend = (struct backend){ops, device};
+    return OPEN_OK;
 }
 
-static enum open_status open_cuda(struct backend *backend, char cause[DEVICE_MESSAGE_BYTES])
+static enum open_status open_cuda(struct backend *backend, bool portable, char cause[DEVICE_MESSAGE_BYTES])
 {
     const struct ops *ops = load_cuda_ops(cause);
     if (!ops)
         return has_nvidia_device_node() ? OPEN_FAILED : OPEN_ABSENT;
-    return open_ops(backend, ops, cause);
+    return open_ops(backend, ops, portable, cause);
 }
 
-bool backend_open(struct backend *backend, enum device_choice choice, struct error *err)
+bool backend_open(struct backend *backend, const struct engine_options *options, struct error *err)
 {
-    if (choice == DEVICE_CPU)
-        return backend_open_ops(backend, &cpu_ops, err);
+    if (options->device == DEVICE_CPU)
+        return backend_open_ops(backend, &cpu_ops, options->portable_kernels, err);
 
     char cause[DEVICE_MESSAGE_BYTES] = "";
-    enum open_status status = open_cuda(backend, cause);
+    enum open_status status = open_cuda(backend, options->portable_kernels, cause);
     if (status == OPEN_OK)
         return true;
     if (status == OPEN_FAILED)
         return error_set(err, ERROR_DEVICE,
                          "this machine's GPU cannot be used (%s); fix that, or run with --device cpu", cause);
-    if (choice == DEVICE_CUDA)
+    if (options->device == DEVICE_CUDA)
         return error_set(err, ERROR_DEVICE, "this machine has no CUDA GPU (%s); run with --device cpu", cause);
     log_info("no GPU found, so the model runs on the CPU");
     log_debug("CUDA: %s", cause);
-    return backend_open_ops(backend, &cpu_ops, err);
+    return backend_open_ops(backend, &cpu_ops, options->portable_kernels, err);
 }
 
-bool backend_open_ops(struct backend *backend, const struct ops *ops, struct error *err)
+bool backend_open_ops(struct backend *backend, const struct ops *ops, bool portable, struct error *err)
 {
     char cause[DEVICE_MESSAGE_BYTES] = "";
-    if (open_ops(backend, ops, cause) != OPEN_OK)
+    if (open_ops(backend, ops, portable, cause) != OPEN_OK)
         return error_set(err, ERROR_DEVICE, "the %s back end cannot start: %s", ops->name, cause);
     return true;
 }

@@ -241,13 +241,13 @@ static struct runner *open_with(struct backend backend, const struct engine_opti
 struct runner *runner_open(const struct engine_options *options, struct error *err)
 {
     struct backend backend;
-    return backend_open(&backend, options->device, err) ? open_with(backend, options, err) : NULL;
+    return backend_open(&backend, options, err) ? open_with(backend, options, err) : NULL;
 }
 
 struct runner *runner_open_on(const struct ops *ops, const struct engine_options *options, struct error *err)
 {
     struct backend backend;
-    return backend_open_ops(&backend, ops, err) ? open_with(backend, options, err) : NULL;
+    return backend_open_ops(&backend, ops, options->portable_kernels, err) ? open_with(backend, options, err) : NULL;
 }
 
 static void release_staging(const struct backend *backend, void *memory)

@@ -44,14 +44,14 @@ static void release(struct device *device, void *memory)
     munmap(mapping, *mapping);
 }
 
-static enum open_status open_device(struct device **opened, char message[DEVICE_MESSAGE_BYTES])
+static enum open_status open_device(struct device **opened, bool portable, char message[DEVICE_MESSAGE_BYTES])
 {
     struct device *device = calloc(1, sizeof *device);
     if (!device) {
         (void)snprintf(message, DEVICE_MESSAGE_BYTES, "out of memory");
         return OPEN_FAILED;
     }
-    const struct vector_ops *avx2 = vector_avx2();
+    const struct vector_ops *avx2 = portable ? NULL : vector_avx2();
     device->vector = avx2 ? avx2 : &vector_portable;
     device->threads = omp_get_max_threads();
     (void)snprintf(device->description, sizeof device->description, "CPU (%d thread%s, %s)", device->threads,

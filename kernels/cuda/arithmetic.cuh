@@ -1,13 +1,10 @@
 /* Small arithmetic that the kernels share: BF16 packing, activations, and reductions in a fixed order. */
 #pragma once
 
-#include <cuda_bf16.h>
 #include <float.h>
 
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/ops.h"
-
-typedef __nv_bfloat16 bf16;
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
@@ -20,6 +17,18 @@ __host__ __device__ constexpr int divide_up(int a, int b)
     return (a + b - 1) / b;
 }
 
+/* Work in this order starts with what the kernel before wrote last, which is still in L2. */
+DEVICE int last_first(int index, int count)
+{
+    return count - 1 - index;
+}
+
+/* Tells the compiler that a value is the same in the whole warp, and so are the branches on it. */
+DEVICE int uniform(int value)
+{
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 DEVICE int lane_index()
 {
     return threadIdx.x % WARP;
@@ -30,10 +39,16 @@ DEVICE int warp_index()
     return threadIdx.x / WARP;
 }
 
+template <typename T = bf16>
 DEVICE uint32_t pack(float low, float high)
 {
-    __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return *(uint32_t *)&pair;
+    if constexpr (std::is_same_v<T, half>) {
+        half2 pair = __floats2half2_rn(low, high);
+        return *(uint32_t *)&pair;
+    } else {
+        __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+        return *(uint32_t *)&pair;
+    }
 }
 
 DEVICE uint2 pack(float4 x)
@@ -41,9 +56,10 @@ DEVICE uint2 pack(float4 x)
     return {pack(x.x, x.y), pack(x.z, x.w)};
 }
 
+template <typename T = bf16>
 DEVICE uint4 pack(const float (&x)[VECTOR])
 {
-    return {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
+    return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
 }
 
 DEVICE float2 unpack(uint32_t pair)

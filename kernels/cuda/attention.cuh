@@ -169,9 +169,7 @@ struct running_softmax {
                 scores[n][i] = fast_exp2(scores[n][i] * SCORE_SCALE - largest[i / 2]);
                 sum[i / 2] += scores[n][i];
             }
-#pragma unroll
-        for (int square = 0; square < N / 2; square++)
-            weights[square] = as_left(scores, square);
+        round_to_left(weights, scores);
 
         if (__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1))
 #pragma unroll

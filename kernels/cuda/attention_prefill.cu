@@ -82,7 +82,7 @@ void cuda_attention_prefill(struct device *device, const struct attention_args *
 {
     attention a(args);
     launch(device, "attention store", store, {dim3(TILE_ROWS / WARPS, a.step.tile_count), THREADS}, a);
-    if (device->hopper)
+    if (device->hopper.attention)
         attention_prefill_hopper(device, a);
     else
         launch(device, "attention_prefill", flash, {prefill_grid(a), THREADS, sizeof(shared)}, a);

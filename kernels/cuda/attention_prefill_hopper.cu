@@ -18,8 +18,6 @@ struct shared {
     channel key_channel, value_channel;
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
 
 DEVICE void open_channel(channel &c, int consumers)
@@ -101,11 +99,8 @@ DEVICE void consume(shared &memory, const attention &a, const block_work &block,
     store_gated(a, w, softmax);
 }
 
-#endif
-
 static __global__ void __launch_bounds__(THREADS, 1) flash_hopper(const __grid_constant__ attention a)
 {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(PIECE_BYTES) uint4 pieces[];
     shared &memory = *(shared *)pieces;
     block_work block = work_of_block(a);
@@ -117,8 +112,7 @@ static __global__ void __launch_bounds__(THREADS, 1) flash_hopper(const __grid_c
     __syncthreads();
     await_previous_kernel();
 
-    /* The shuffle tells the compiler that the whole warp takes one branch. */
-    int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+    int warpgroup = uniform(threadIdx.x / WARPGROUP);
     if (warpgroup == BLOCK_HEADS) {
         registers_give_up<PRODUCER_REGISTERS>();
         if (threadIdx.x == CONSUMERS)
@@ -128,7 +122,6 @@ static __global__ void __launch_bounds__(THREADS, 1) flash_hopper(const __grid_c
         if (warpgroup < block.heads)
             consume(memory, a, block, warpgroup);
     }
-#endif
 }
 
 void attention_prefill_hopper(struct device *device, const attention &a)

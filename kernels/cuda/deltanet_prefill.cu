@@ -1,11 +1,11 @@
-/* DeltaNet prefill: its three kernels in order, and the last of them. deltanet_prefill.cuh has the maths.
+/* DeltaNet prefill: its four kernels in order, and the last of them. deltanet_prefill.cuh has the maths.
  *
  * `gate` is one pass over the output, bound by memory: 16 lanes take one head of one row. */
 #include "kernels/cuda/deltanet_prefill.cuh"
 
 constexpr int THREADS = 256, HEAD_LANES = HEAD / VECTOR;
 
-/* Only now, since `prepare` read the rows that these replace. */
+/* Only now, since `convolve` read the rows that these replace. */
 DEVICE void keep_conv_row(const deltanet &d, const segment &s, int row)
 {
     uint4 *to = (uint4 *)d.conv_row(s.slot, s.position + row - s.first_row);
@@ -17,8 +17,8 @@ DEVICE void keep_conv_row(const deltanet &d, const segment &s, int row)
 static __global__ void __launch_bounds__(THREADS) gate(const __grid_constant__ deltanet d)
 {
     admit_next_kernel();
-    const tile t = d.step.tiles[blockIdx.x / TILE_ROWS];
-    int row = t.first_row + blockIdx.x % TILE_ROWS, vector = threadIdx.x % HEAD_LANES;
+    const tile t = d.step.tiles[last_first(blockIdx.y, gridDim.y)];
+    int row = t.first_row + blockIdx.x, vector = threadIdx.x % HEAD_LANES;
     float weight[VECTOR];
     load_floats(weight, d.norm + vector * VECTOR);
     await_previous_kernel();
@@ -46,7 +46,7 @@ static __global__ void __launch_bounds__(THREADS) gate(const __grid_constant__ d
 
 static size_t prepared_bytes(int tiles, int key_heads, int value_heads)
 {
-    return tiles * (key_heads * sizeof(tile_keys) + value_heads * sizeof(tile_mixing));
+    return tiles * (key_heads * sizeof(tile_keys) + value_heads * (sizeof(tile_values) + sizeof(tile_mixing)));
 }
 
 size_t cuda_deltanet_prefill_scratch(const struct workload *workload)
@@ -63,8 +63,10 @@ void cuda_deltanet_prefill(struct device *device, const struct deltanet_args *ar
         return;
 
     deltanet d(args);
-    prepared between = {keys, (tile_mixing *)(keys + (size_t)tiles * args->key_heads)};
-    deltanet_prepare(device, d, between);
+    tile_values *values = (tile_values *)(keys + (size_t)tiles * args->key_heads);
+    prepared between = {keys, values, (tile_mixing *)(values + (size_t)tiles * args->value_heads)};
+    deltanet_convolve(device, d, between);
+    deltanet_solve(device, d, between);
     deltanet_scan(device, d, between);
-    launch(device, "deltanet gate", gate, {dim3(tiles * TILE_ROWS), THREADS}, d);
+    launch(device, "deltanet gate", gate, {dim3(TILE_ROWS, tiles), THREADS}, d);
 }

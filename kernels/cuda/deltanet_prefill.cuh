@@ -8,47 +8,43 @@
  *     O = diag(exp G) * Q S + P U
  *     S = exp(G[last]) * S + K^T * diag(exp(G[last] - G)) * U
  *
- * The first line needs no state, so `prepare` computes it for all tiles at once. `scan` walks each sequence's tiles in
- * order, and `gate` finishes the rows. V, then O, then the result, all live in the op's output. */
+ * `convolve` makes Q, K and V. The first line needs no state, so `solve` computes it for all tiles at once. `scan`
+ * walks each sequence's tiles in order and leaves O in the op's output, where `gate` finishes it. */
 #pragma once
 
 #include "kernels/cuda/deltanet.cuh"
 #include "kernels/cuda/tile.cuh"
 
-typedef swizzled<TILE_ROWS, HEAD> head_tile;
-
 constexpr int TILE_SQUARES = TILE_ROWS / MMA_DEPTH;
+constexpr int SCAN_COLUMNS = 64; /* of V, for one block of `scan` */
 
-/* The 16 x 16 squares of a lower-triangular matrix, each stored as the right operand that multiplies by its transpose.
- */
-struct triangle {
-    uint4 squares[TILE_SQUARES * (TILE_SQUARES + 1) / 2][WARP];
-
-    __device__ uint4 *square(int down, int across)
-    {
-        return squares[down * (down + 1) / 2 + across];
-    }
-};
-
-/* For each tile and key head. Rows past the tile's end are zero. */
+/* For each tile and key head. Rows past the tile's end are zero, here and in V. */
 struct tile_keys {
-    head_tile query, key;
+    swizzled<TILE_ROWS, HEAD> query, key;
 };
+
+typedef swizzled<TILE_ROWS, SCAN_COLUMNS> value_columns;
 
 /* For each tile and value head. */
+struct tile_values {
+    value_columns parts[HEAD / SCAN_COLUMNS];
+};
+
 struct tile_mixing {
-    /* T, as the sum of two BF16 parts. With repeated keys its rows nearly cancel, and one part's rounding would add up
-     * over the whole tile. */
-    triangle solve, solve_rest;
-    triangle scores;             /* P */
-    float from_start[TILE_ROWS]; /* exp(G) */
-    float to_end[TILE_ROWS];     /* exp(G[last] - G) */
+    /* T^T. With repeated keys the rows of T nearly cancel, and BF16's rounding would add up over the whole tile. */
+    swizzled<TILE_ROWS, TILE_ROWS, half> solution;
+    swizzled<TILE_ROWS, TILE_ROWS> scores; /* P */
+    float from_start[TILE_ROWS];           /* exp(G) */
+    float to_end[TILE_ROWS];               /* exp(G[last] - G) */
+    tile rows;                             /* a copy, so that it reaches `scan` with the rest */
 };
 
 struct prepared {
     tile_keys *keys;     /* [tiles, key_heads] */
+    tile_values *values; /* [tiles, value_heads] */
     tile_mixing *mixing; /* [tiles, value_heads] */
 };
 
-void deltanet_prepare(struct device *device, const deltanet &d, prepared to);
-void deltanet_scan(struct device *device, const deltanet &d, prepared from);
+void deltanet_convolve(struct device *device, const deltanet &d, prepared tiles);
+void deltanet_solve(struct device *device, const deltanet &d, prepared tiles);
+void deltanet_scan(struct device *device, const deltanet &d, prepared tiles);

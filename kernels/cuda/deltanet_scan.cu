@@ -1,60 +1,157 @@
 /* DeltaNet prefill, the part that carries the state from tile to tile. deltanet_prefill.cuh has the maths.
  *
- * The value columns of a head never mix, so each warp takes 16 of them through a whole sequence, and talks to no other.
- * It computes the transposes of the formulas: then S^T stays in its FP32 accumulators, and every result is already laid
- * out as the next product's left operand. A block is four warps that share each tile's operands. It is bound by the
- * latency of one tile after another. */
+ * The value columns of a head never mix, so a block takes 64 of them through a whole sequence, 16 a warp. It computes
+ * the transposes of the formulas: then S^T stays in its FP32 accumulators, and every result is already laid out as the
+ * next product's left operand. It is bound by the latency of one tile after another.
+ *
+ * The kernel is written once, over two ways to fetch a tile and multiply by it. */
 #include "kernels/cuda/deltanet_prefill.cuh"
 
-#ifndef T_SCAN_WARPS
-#define T_SCAN_WARPS 4
-#endif
-constexpr int WARPS = T_SCAN_WARPS, THREADS = WARPS * WARP;
-constexpr int HEAD_BLOCKS = HEAD / (WARPS * MMA_DEPTH);
+constexpr int THREADS = SCAN_COLUMNS / MMA_DEPTH * WARP, HEAD_BLOCKS = HEAD / SCAN_COLUMNS;
 constexpr int TOKEN_GROUPS = TILE_ROWS / 8;
 
-struct stage {
+struct __align__(PIECE_BYTES) stage
+{
     tile_keys keys;
+    value_columns values;
     tile_mixing mixing;
 };
 
-/* The warp's columns of a tile's rows of V or O: [group of 8 tokens][8 columns], each an 8 x 8 matrix. */
-struct value_rows {
-    uint32_t pairs[TOKEN_GROUPS][2];
+struct sources {
+    const tile_keys *keys;
+    const value_columns *values;
+    const tile_mixing *mixing;
 };
 
+/* A product is complete when it returns. A second stage would not fit in 99 KiB. */
+struct portable {
+    static constexpr int STAGES = 1;
+
+    __device__ void fetch(stage *to, sources from, int)
+    {
+        copy_object_async<THREADS>(&to->keys, from.keys, threadIdx.x);
+        copy_object_async<THREADS>(&to->values, from.values, threadIdx.x);
+        copy_object_async<THREADS>(&to->mixing, from.mixing, threadIdx.x);
+        copy_commit();
+    }
+
+    __device__ void await_tile(int)
+    {
+        copy_wait<0>();
+        __syncthreads();
+    }
+
+    /* c = left * b^T, plus c if `accumulate` */
+    template <int COLUMNS>
+    DEVICE void dot(float (&c)[TOKEN_GROUPS][4], const uint4 (&left)[COLUMNS / MMA_DEPTH],
+                    const swizzled<TILE_ROWS, COLUMNS> &b, bool accumulate)
+    {
+        if (!accumulate)
+            memset(c, 0, sizeof c);
+#pragma unroll
+        for (int depth = 0; depth < COLUMNS / MMA_DEPTH; depth++)
+#pragma unroll
+            for (int square = 0; square < TILE_SQUARES; square++)
+                multiply(c, square, left[depth], b.right_transposed(square, depth));
+    }
+
+    /* c = left * b */
+    DEVICE void transform(float (&c)[TOKEN_GROUPS][4], const uint4 (&left)[TILE_SQUARES],
+                          const swizzled<TILE_ROWS, TILE_ROWS, half> &b)
+    {
+        memset(c, 0, sizeof c);
+        combine_rows(c, left, b);
+    }
+
+    /* c += left * b */
+    DEVICE void combine(float (&c)[HEAD / 8][4], const uint4 (&left)[TILE_SQUARES], const swizzled<TILE_ROWS, HEAD> &b)
+    {
+        combine_rows(c, left, b);
+    }
+
+    /* Waits for c, after which LATER more products were started. */
+    template <int LATER, int N>
+    DEVICE void complete(float (&)[N][4])
+    {
+    }
+};
+
+/* The copy engine fetches tiles ahead, and wgmma multiplies while the warps go on. */
+struct hopper {
+    static constexpr int STAGES = 3;
+    uint64_t *filled;
+
+    __device__ hopper()
+    {
+        __shared__ uint64_t barriers[STAGES];
+        filled = barriers;
+        if (threadIdx.x < STAGES)
+            barrier_init(&filled[threadIdx.x], 1);
+        fence_async_proxy();
+        __syncthreads();
+    }
+
+    __device__ void fetch(stage *to, sources from, int number)
+    {
+        if (warp_index() || !elect_one_lane())
+            return;
+        uint64_t *barrier = &filled[number % STAGES];
+        barrier_expect(barrier, sizeof *from.keys + sizeof *from.values + sizeof *from.mixing);
+        copy_bulk(&to->keys, from.keys, sizeof *from.keys, barrier);
+        copy_bulk(&to->values, from.values, sizeof *from.values, barrier);
+        copy_bulk(&to->mixing, from.mixing, sizeof *from.mixing, barrier);
+    }
+
+    __device__ void await_tile(int number)
+    {
+        barrier_wait(&filled[number % STAGES], number / STAGES);
+    }
+
+    template <int DEPTHS, int N, typename Product>
+    DEVICE void start(float (&c)[N][4], Product product)
+    {
+        wgmma_pin(c);
+        wgmma_begin();
+#pragma unroll
+        for (int depth = 0; depth < DEPTHS; depth++)
+            product(depth);
+        wgmma_commit();
+    }
+
+    template <int COLUMNS>
+    DEVICE void dot(float (&c)[TOKEN_GROUPS][4], const uint4 (&left)[COLUMNS / MMA_DEPTH],
+                    const swizzled<TILE_ROWS, COLUMNS> &b, bool accumulate)
+    {
+        start<COLUMNS / MMA_DEPTH>(
+            c, [&](int depth) { wgmma_dot(c, left[depth], b.operand() + b.index(0, 2 * depth), accumulate || depth); });
+    }
+
+    DEVICE void transform(float (&c)[TOKEN_GROUPS][4], const uint4 (&left)[TILE_SQUARES],
+                          const swizzled<TILE_ROWS, TILE_ROWS, half> &b)
+    {
+        start<TILE_SQUARES>(c, [&](int depth) {
+            wgmma_combine_half(c, left[depth], b.operand() + b.index(MMA_DEPTH * depth, 0), depth);
+        });
+    }
+
+    DEVICE void combine(float (&c)[HEAD / 8][4], const uint4 (&left)[TILE_SQUARES], const swizzled<TILE_ROWS, HEAD> &b)
+    {
+        start<TILE_SQUARES>(
+            c, [&](int depth) { wgmma_combine(c, left[depth], b.operand() + b.index(MMA_DEPTH * depth, 0)); });
+    }
+
+    template <int LATER, int N>
+    DEVICE void complete(float (&c)[N][4])
+    {
+        wgmma_wait<LATER>();
+        wgmma_pin(c);
+    }
+};
+
+/* The warp's 16 value columns. */
 struct columns {
     int head, first;
 };
-
-DEVICE uint32_t *value_pair(const deltanet &d, const tile &t, columns c, int group, int half)
-{
-    return (uint32_t *)(d.output(t.first_row + 8 * group + fragment_row(0), c.head) + c.first +
-                        fragment_column(half, 0));
-}
-
-DEVICE value_rows load_values(const deltanet &d, const tile &t, columns c)
-{
-    value_rows v;
-#pragma unroll
-    for (int group = 0; group < TOKEN_GROUPS; group++)
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            v.pairs[group][half] = 8 * group + fragment_row(0) < t.rows ? *value_pair(d, t, c, group, half) : 0;
-    return v;
-}
-
-DEVICE void store_outputs(const deltanet &d, const tile &t, columns c, const float (&out)[TOKEN_GROUPS][4])
-{
-#pragma unroll
-    for (int group = 0; group < TOKEN_GROUPS; group++)
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            uint32_t pair = transpose_matrix(pack(out[group][2 * half], out[group][2 * half + 1]));
-            if (8 * group + fragment_row(0) < t.rows)
-                *value_pair(d, t, c, group, half) = pair;
-        }
-}
 
 DEVICE void scale_tokens(float (&x)[TOKEN_GROUPS][4], const float *factors)
 {
@@ -66,79 +163,40 @@ DEVICE void scale_tokens(float (&x)[TOKEN_GROUPS][4], const float *factors)
 }
 
 /* x = V^T - x */
-DEVICE void subtract_from_values(float (&x)[TOKEN_GROUPS][4], const value_rows &v)
+DEVICE void subtract_from_values(float (&x)[TOKEN_GROUPS][4], const value_columns &values)
 {
 #pragma unroll
-    for (int group = 0; group < TOKEN_GROUPS; group++)
+    for (int square = 0; square < TILE_SQUARES; square++) {
+        float v[8];
+        unpack(v, values.left_transposed(square, warp_index()));
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float2 value = unpack(transpose_matrix(v.pairs[group][half]));
-            x[group][2 * half] = value.x - x[group][2 * half];
-            x[group][2 * half + 1] = value.y - x[group][2 * half + 1];
-        }
-}
-
-DEVICE void round_tokens(uint4 (&left)[TILE_SQUARES], const float (&x)[TOKEN_GROUPS][4])
-{
-#pragma unroll
-    for (int square = 0; square < TILE_SQUARES; square++)
-        left[square] = as_left(x, square);
-}
-
-/* c += left * matrix^T */
-DEVICE void multiply_triangle(float (&c)[TOKEN_GROUPS][4], const uint4 (&left)[TILE_SQUARES], triangle &matrix)
-{
-#pragma unroll
-    for (int across = 0; across < TILE_SQUARES; across++)
-#pragma unroll
-        for (int down = across; down < TILE_SQUARES; down++)
-            multiply(c, down, left[across], matrix.square(down, across)[lane_index()]);
-}
-
-DEVICE void scan_tile(float (&state)[HEAD / 8][4], float (&out)[TOKEN_GROUPS][4], stage &in, const value_rows &values)
-{
-    float error[TOKEN_GROUPS][4] = {}, update[TOKEN_GROUPS][4] = {};
-#pragma unroll
-    for (int depth = 0; depth < HEAD / MMA_DEPTH; depth++) {
-        uint4 left = as_left(state, depth);
-#pragma unroll
-        for (int square = 0; square < TILE_SQUARES; square++) {
-            multiply(error, square, left, in.keys.key.right_transposed(square, depth));
-            multiply(out, square, left, in.keys.query.right_transposed(square, depth));
-        }
+        for (int i = 0; i < 8; i++)
+            x[2 * square + i / 4][i % 4] = v[i] - x[2 * square + i / 4][i % 4];
     }
+}
 
-    uint4 left[TILE_SQUARES];
-    scale_tokens(error, in.mixing.from_start);
-    subtract_from_values(error, values);
-    round_tokens(left, error);
-    multiply_triangle(update, left, in.mixing.solve);
-    multiply_triangle(update, left, in.mixing.solve_rest);
-
-    round_tokens(left, update);
-    scale_tokens(out, in.mixing.from_start);
-    multiply_triangle(out, left, in.mixing.scores);
-
-    scale_tokens(update, in.mixing.to_end);
-    round_tokens(left, update);
-    float decay = in.mixing.from_start[TILE_ROWS - 1];
+DEVICE void store_outputs(const deltanet &d, const tile &t, columns c, const float (&out)[TOKEN_GROUPS][4])
+{
+    uint32_t *to = (uint32_t *)(d.output(t.first_row + fragment_row(0), c.head) + c.first + fragment_column(0, 0));
 #pragma unroll
-    for (int n = 0; n < HEAD / 8; n++)
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            state[n][i] *= decay;
-    combine_rows(state, left, in.keys.key);
+    for (int group = 0; group < TOKEN_GROUPS; group++, to += 8 * d.value_heads * HEAD / 2) {
+        uint32_t low = transpose_matrix(pack(out[group][0], out[group][1]));
+        uint32_t high = transpose_matrix(pack(out[group][2], out[group][3]));
+        if (8 * group + fragment_row(0) < t.rows)
+            to[0] = low, to[4] = high;
+    }
 }
 
 /* Calls `visit` with each element of the warp's S^T and its place in a stored state. */
 template <typename Visit>
 DEVICE void visit_state(float (&state)[HEAD / 8][4], float *stored, columns c, Visit visit)
 {
+    stored += fragment_column(0, 0) * HEAD + c.first + fragment_row(0);
 #pragma unroll
     for (int n = 0; n < HEAD / 8; n++)
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            visit(state[n][i], stored[fragment_column(n, i) * HEAD + c.first + fragment_row(i)]);
+            visit(state[n][i], stored[(8 * n + i % 2) * HEAD + i / 2 * 8]);
 }
 
 DEVICE void save_state(float (&state)[HEAD / 8][4], const deltanet &d, int snapshot, columns c)
@@ -151,51 +209,78 @@ DEVICE void save_state(float (&state)[HEAD / 8][4], const deltanet &d, int snaps
     d.report_saved(snapshot, finite);
 }
 
-static __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ deltanet d, prepared from)
+/* `deliver` gets O^T while the new state is still being computed. */
+template <typename Path, typename Deliver>
+DEVICE void scan_tile(float (&state)[HEAD / 8][4], const stage &in, Deliver deliver)
 {
-    extern __shared__ uint4 bytes[];
-    stage *stages = (stage *)bytes;
+    float error[TOKEN_GROUPS][4], update[TOKEN_GROUPS][4], out[TOKEN_GROUPS][4];
+    uint4 entering[HEAD / MMA_DEPTH], errors[TILE_SQUARES], updates[TILE_SQUARES], decayed_updates[TILE_SQUARES];
+    round_to_left(entering, state);
+    Path::dot(error, entering, in.keys.key, false);
+    float decay = in.mixing.from_start[TILE_ROWS - 1];
+#pragma unroll
+    for (int i = 0; i < HEAD / 2; i++)
+        state[i / 4][i % 4] *= decay;
+
+    Path::template complete<0>(error);
+    Path::dot(out, entering, in.keys.query, false);
+    scale_tokens(error, in.mixing.from_start);
+    subtract_from_values(error, in.values);
+    round_to_left<half>(errors, error);
+    Path::transform(update, errors, in.mixing.solution);
+    Path::template complete<1>(out);
+    scale_tokens(out, in.mixing.from_start);
+
+    Path::template complete<0>(update);
+    round_to_left(updates, update);
+    Path::dot(out, updates, in.mixing.scores, true);
+    scale_tokens(update, in.mixing.to_end);
+    round_to_left(decayed_updates, update);
+    Path::combine(state, decayed_updates, in.keys.key);
+    Path::template complete<1>(out);
+    deliver(out);
+    Path::template complete<0>(state);
+}
+
+template <typename Path>
+static __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ deltanet d, prepared tiles)
+{
+    extern __shared__ stage stages[];
+    Path path;
     const segment &s = d.step.segments[d.step.decodes + blockIdx.y];
-    columns c = {(int)blockIdx.x / HEAD_BLOCKS, ((int)blockIdx.x % HEAD_BLOCKS * WARPS + warp_index()) * MMA_DEPTH};
-    int first = s.first_tile, end = first + s.tiles, key_head = c.head / d.ratio();
-    auto fetch = [&](int index) {
-        stage *to = &stages[index % 2];
-        copy_object_async<THREADS>(&to->keys, &from.keys[index * d.key_heads + key_head], threadIdx.x);
-        copy_object_async<THREADS>(&to->mixing, &from.mixing[index * d.value_heads + c.head], threadIdx.x);
-        copy_commit();
+    int head = blockIdx.x / HEAD_BLOCKS, part = blockIdx.x % HEAD_BLOCKS, key_head = head / d.ratio();
+    int first = s.first_tile, count = s.tiles;
+    columns c = {head, part * SCAN_COLUMNS + warp_index() * MMA_DEPTH};
+    auto fetch = [&](int number) {
+        int keys = (first + number) * d.key_heads + key_head, values = (first + number) * d.value_heads + head;
+        if (number < count)
+            path.fetch(&stages[number % Path::STAGES],
+                       {&tiles.keys[keys], &tiles.values[values].parts[part], &tiles.mixing[values]}, number);
     };
 
     float state[HEAD / 8][4] = {};
     if (s.position)
-        visit_state(state, d.state(s.slot, c.head), c, [](float &held, float &stored) { held = stored; });
-    tile next = d.step.tiles[first], after_next = d.step.tiles[min(first + 1, end - 1)];
+        visit_state(state, d.state(s.slot, head), c, [](float &held, float &stored) { held = stored; });
     await_previous_kernel();
-    fetch(first);
-    value_rows next_values = load_values(d, next, c);
-
-    for (int index = first; index < end; index++) {
-        tile current = next;
-        value_rows values = next_values;
-        copy_wait<0>();
+    for (int number = 0; number < Path::STAGES; number++)
+        fetch(number);
+    for (int number = 0; number < count; number++) {
+        path.await_tile(number);
+        const tile t = stages[number % Path::STAGES].mixing.rows;
+        scan_tile<Path>(state, stages[number % Path::STAGES], [&](const auto &out) { store_outputs(d, t, c, out); });
         __syncthreads();
-        if (index + 1 < end) {
-            fetch(index + 1);
-            next = after_next;
-            next_values = load_values(d, next, c);
-            after_next = d.step.tiles[min(index + 2, end - 1)];
-        }
-        float out[TOKEN_GROUPS][4] = {};
-        scan_tile(state, out, stages[index % 2], values);
-        store_outputs(d, current, c, out);
-        if (d.step.snapshots.count && current.snapshot != NO_SNAPSHOT)
-            save_state(state, d, current.snapshot, c);
+        fetch(number + Path::STAGES);
+        if (t.snapshot != NO_SNAPSHOT)
+            save_state(state, d, t.snapshot, c);
     }
     admit_next_kernel();
-    visit_state(state, d.state(s.slot, c.head), c, [](float &held, float &stored) { stored = held; });
+    visit_state(state, d.state(s.slot, head), c, [](float &held, float &stored) { stored = held; });
 }
 
-void deltanet_scan(struct device *device, const deltanet &d, prepared from)
+void deltanet_scan(struct device *device, const deltanet &d, prepared tiles)
 {
     dim3 grid(d.value_heads * HEAD_BLOCKS, d.step.segment_count - d.step.decodes);
-    launch(device, "deltanet scan", scan, {grid, THREADS, 2 * sizeof(stage)}, d, from);
+    size_t bytes = (device->hopper.deltanet ? hopper::STAGES : portable::STAGES) * sizeof(stage);
+    launch(device, "deltanet scan", device->hopper.deltanet ? scan<hopper> : scan<portable>, {grid, THREADS, bytes}, d,
+           tiles);
 }

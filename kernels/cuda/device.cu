@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 constexpr size_t MIB = 1 << 20;
+constexpr int PORTABLE_SHARED_BYTES = 99 << 10; /* what the smallest cards give a block */
 constexpr size_t BLAS_WORKSPACE_BYTES = 32 * MIB;
 /* What the driver takes by itself: kernels that it loads on first use, and graphs. */
 constexpr size_t DRIVER_ALLOWANCE_BYTES = 512 * MIB;
@@ -59,6 +60,9 @@ void device_launch(struct device *device, const char *what, const void *kernel, 
     overlap.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared_bytes, device->stream,
                                  &overlap,   device->overlap_next};
+    if (shape.shared_bytes > (size_t)device->shared_limit)
+        device_fail(device, "%s needs %zu bytes of shared memory, of %d", what, shape.shared_bytes,
+                    device->shared_limit);
     if (shape.shared_bytes) {
         cudaFuncAttributes attributes;
         device_check(device, cudaFuncGetAttributes(&attributes, kernel), what);
@@ -84,7 +88,7 @@ static __global__ void report_build(bool *overlap, bool *wgmma)
 #endif
 }
 
-static bool probe_build(struct device *device)
+static bool probe_build(struct device *device, bool *has_hopper_kernels)
 {
     bool *features;
     if (!device_check(device, cudaMallocHost(&features, 2 * sizeof *features), "allocating pinned memory"))
@@ -94,14 +98,20 @@ static bool probe_build(struct device *device)
                  &features[1]);
     device_check(device, cudaStreamSynchronize(device->stream), "running a kernel");
     device->can_overlap = features[0];
-    device->hopper = features[1];
-#ifdef PORTABLE
-    device->hopper = false;
-#endif
-#ifdef NO_OVERLAP
-    device->can_overlap = false;
-#endif
+    *has_hopper_kernels = features[1];
     cudaFreeHost(features);
+    return !device->failure[0];
+}
+
+static bool choose_kernels(struct device *device, bool portable, char warning[DEVICE_MESSAGE_BYTES])
+{
+    bool has_hopper_kernels;
+    device->shared_limit = PORTABLE_SHARED_BYTES;
+    if (probe_build(device, &has_hopper_kernels) && !portable) {
+        device->shared_limit = device->properties.sharedMemPerBlockOptin;
+        if (has_hopper_kernels)
+            enable_hopper_kernels(device, warning);
+    }
     return !device->failure[0];
 }
 
@@ -118,7 +128,7 @@ static bool start(struct device *device)
         return false;
     for (cudaEvent_t &fence : device->fences)
         device_check(device, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming), "creating an event");
-    return probe_build(device) && check_blas(device, cublasCreate(&device->blas)) &&
+    return check_blas(device, cublasCreate(&device->blas)) &&
            check_blas(device, cublasSetStream(device->blas, device->stream)) &&
            check_blas(device, cublasSetMathMode(device->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
 }
@@ -140,7 +150,7 @@ static void cuda_close(struct device *device)
     free(device);
 }
 
-static enum open_status cuda_open(struct device **opened, char message[DEVICE_MESSAGE_BYTES])
+static enum open_status cuda_open(struct device **opened, bool portable, char message[DEVICE_MESSAGE_BYTES])
 {
     int count = 0, driver = 0;
     cudaError_t status = cudaGetDeviceCount(&count);
@@ -156,7 +166,8 @@ static enum open_status cuda_open(struct device **opened, char message[DEVICE_ME
     }
 
     struct device *device = (struct device *)calloc(1, sizeof *device);
-    if (device && start(device)) {
+    message[0] = '\0';
+    if (device && start(device) && choose_kernels(device, portable, message)) {
         *opened = device;
         return OPEN_OK;
     }
@@ -227,14 +238,14 @@ static void cuda_release_staging(struct device *device, void *memory)
     device_check(device, cudaFreeHost(memory), "freeing pinned memory");
 }
 
-static void cuda_upload(struct device *device, void *to, const void *from, size_t bytes)
+void cuda_upload(struct device *device, void *to, const void *from, size_t bytes)
 {
     device_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, device->stream),
                  "copying to the GPU");
     device->overlap_next = false;
 }
 
-static void cuda_download(struct device *device, void *to, const void *from, size_t bytes)
+void cuda_download(struct device *device, void *to, const void *from, size_t bytes)
 {
     device_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, device->stream),
                  "copying from the GPU");
@@ -261,7 +272,7 @@ static uint64_t cuda_transfers_done(struct device *device)
     return done;
 }
 
-static void cuda_fill(struct device *device, void *to, int byte, size_t bytes)
+void cuda_fill(struct device *device, void *to, int byte, size_t bytes)
 {
     device_check(device, cudaMemsetAsync(to, byte, bytes, device->stream), "filling GPU memory");
     device->overlap_next = false;

@@ -16,7 +16,10 @@ struct device {
     char *scratch; /* an op's own, from its first kernel to its last */
     size_t scratch_bytes;
 
-    bool hopper;         /* the wgmma kernels are in use */
+    struct {
+        bool linear, deltanet, attention;
+    } hopper;            /* which ops use their Hopper kernel */
+    int shared_limit;    /* bytes for one block */
     bool can_overlap;    /* the kernels were compiled with await_previous_kernel() */
     bool overlap_next;   /* the next kernel may start before the last has ended */
     bool among_few_rows; /* the last matmul was the few-row kernel */
@@ -28,6 +31,9 @@ void device_fail(struct device *device, const char *format, ...) __attribute__((
 bool device_check(struct device *device, cudaError_t status, const char *what);
 /* The start of the workspace, or NULL after a failure if it is smaller than `bytes`. */
 void *device_scratch(struct device *device, size_t bytes, const char *what);
+
+/* Tries each Hopper kernel, and adds to `warning` those that it leaves off. */
+void enable_hopper_kernels(struct device *device, char warning[DEVICE_MESSAGE_BYTES]);
 
 struct launch_shape {
     dim3 grid;
@@ -61,7 +67,10 @@ static void launch_alone(struct device *device, const char *what, void (*kernel)
     device->overlap_next = false;
 }
 
-/* The entries of the table that live in other files, and the workspace that each needs. */
+/* Entries of the table, and the workspace that they need. */
+void cuda_upload(struct device *device, void *to, const void *from, size_t bytes);
+void cuda_download(struct device *device, void *to, const void *from, size_t bytes);
+void cuda_fill(struct device *device, void *to, int byte, size_t bytes);
 void cuda_fill_random(struct device *device, void *to, enum format format, size_t count, uint64_t seed, float low,
                       float high);
 void cuda_read(struct device *device, const void *memory, size_t bytes);

@@ -3,48 +3,79 @@
 #include "kernels/cuda/linear.cuh"
 
 constexpr int THREADS = 256;
-constexpr int HELD = 8; /* float4s that a thread of the norm keeps in registers */
-constexpr int MAX_NORM_COLUMNS = THREADS * HELD * 4;
 
-/* A block a row. */
+constexpr int HEAD_START_MIB = 12;
+constexpr int HEAD_START_MAX_ROWS = 256; /* of the input; with more, the matmul is not bound by memory */
+
+/* The memory bus would idle through a small kernel and cuBLAS's start. So the small kernel gets `blocks` extra blocks,
+ * which ask L2 for the first `bytes` of every row of the matrix. */
+struct head_start {
+    const char *data;
+    int rows, row_bytes, bytes;
+    int blocks;
+};
+
+static head_start head_start_for(const struct device *device, const struct matrix *matrix, int input_rows)
+{
+    if (!matrix || !device->hopper.linear || device->among_few_rows || input_rows > HEAD_START_MAX_ROWS)
+        return {};
+    int row_bytes = matrix->columns * sizeof(bf16), lines = (HEAD_START_MIB << 20) / matrix->rows / CACHE_LINE_BYTES;
+    return {(const char *)matrix->parts[0].data, matrix->rows, row_bytes, min(lines * CACHE_LINE_BYTES, row_bytes),
+            lines ? device->properties.multiProcessorCount : 0};
+}
+
+/* Whether this is one of the extra blocks, which then has done its work. */
+DEVICE bool give_head_start(const head_start &h)
+{
+    constexpr int WARPS = THREADS / WARP;
+    int block = (int)blockIdx.x - ((int)gridDim.x - h.blocks), first = block * WARPS + uniform(warp_index());
+    if (block < 0)
+        return false;
+    await_previous_kernel();
+    if (elect_one_lane())
+        for (int row = first; row < h.rows; row += h.blocks * WARPS)
+            prefetch_bulk_to_l2(h.data + (size_t)row * h.row_bytes, h.bytes);
+    return true;
+}
+
+/* A block a row. Each thread holds HELD float4s of it. */
+template <int HELD>
 static __global__ void __launch_bounds__(THREADS)
-    add_and_norm(bf16 *out, const bf16 *in, struct residual_norm norm, int columns)
+    add_and_norm(bf16 *out, const bf16 *in, struct residual_norm norm, int columns, head_start h)
 {
     admit_next_kernel();
-    for (int column = threadIdx.x * WARP; column < columns; column += THREADS * WARP)
-        prefetch_to_l2(norm.weight + column);
+    if (give_head_start(h))
+        return;
+    int row = last_first(blockIdx.x, gridDim.x - h.blocks);
+    float4 weight[HELD], x[HELD];
+    load_row_share<THREADS>(weight, norm.weight, columns);
     await_previous_kernel();
-
-    size_t row = (size_t)blockIdx.x * columns;
-    float4 x[HELD];
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < HELD; i++) {
-        int column = (i * THREADS + threadIdx.x) * 4;
-        x[i] = column < columns ? residual_sum(norm, in, row + column) : float4{};
-        squares += dot(x[i], x[i]);
-    }
+    float squares = add_residual<THREADS>(x, norm, in, row, columns, true);
     float scale = rsqrtf(block_sum<THREADS>(squares) / columns + norm.epsilon);
-#pragma unroll
-    for (int i = 0; i < HELD; i++) {
-        int column = (i * THREADS + threadIdx.x) * 4;
-        if (column >= columns)
-            break;
-        if (norm.sum)
-            *(float4 *)(norm.sum + row + column) = x[i];
-        *(uint2 *)(out + row + column) = pack(scale * x[i] * __ldg((const float4 *)(norm.weight + column)));
-    }
+    store_row_share<THREADS, HELD>((uint2 *)(out + (size_t)row * columns), columns,
+                                   [&](int i) { return pack(scale * x[i] * weight[i]); });
+}
+
+/* The fewer registers a block takes, the more rows an SM has in flight. */
+static auto norm_kernel(int columns)
+{
+    int held = divide_up(columns, 4 * THREADS);
+    return held <= 1   ? add_and_norm<1>
+           : held <= 3 ? add_and_norm<3>
+           : held <= 5 ? add_and_norm<5>
+                       : add_and_norm<MAX_NORM_COLUMNS / (4 * THREADS)>;
 }
 
 /* A thread a vector of the output. */
-static __global__ void swiglu(bf16 *out, int out_stride, const bf16 *gate_up, int rows, int width)
+static __global__ void swiglu(bf16 *out, int out_stride, const bf16 *gate_up, int rows, int width, head_start h)
 {
     admit_next_kernel();
+    if (give_head_start(h))
+        return;
     await_previous_kernel();
     int index = blockIdx.x * THREADS + threadIdx.x, row_vectors = width / VECTOR;
     int column = index % row_vectors * VECTOR;
-    /* Last rows first: those are the ones that the matmul left in L2. */
-    int row = rows - 1 - index / row_vectors;
+    int row = last_first(index / row_vectors, rows);
     if (row < 0)
         return;
 
@@ -79,8 +110,9 @@ static void many_rows_linear(struct device *device, const struct linear_args *ar
     }
     int width = args->weight->rows / 2;
     gemm(device, gate_up, CUDA_R_16BF, 2 * width, args);
-    launch(device, "swiglu", swiglu, {dim3(divide_up(args->rows * (width / VECTOR), THREADS)), THREADS},
-           (bf16 *)args->out, args->out_stride, gate_up, args->rows, width);
+    head_start h = head_start_for(device, args->next, args->rows);
+    launch(device, "swiglu", swiglu, {dim3(h.blocks + divide_up(args->rows * (width / VECTOR), THREADS)), THREADS},
+           (bf16 *)args->out, args->out_stride, gate_up, args->rows, width, h);
 }
 
 static bool is_supported(const struct linear_args *args)
@@ -119,9 +151,11 @@ void cuda_linear(struct device *device, const struct linear_args *given)
         return;
 
     device->among_few_rows = few_rows_fit(device, &args);
-    if (args.norm.weight && (!device->among_few_rows || args.rows > FEW_ROWS_WITH_NORM)) {
-        launch(device, "norm", add_and_norm, {dim3(args.rows), THREADS}, (bf16 *)scratch, (const bf16 *)args.in,
-               args.norm, columns);
+    bool fuses_norm = device->among_few_rows && args.rows <= FEW_ROWS_WITH_NORM && columns <= FEW_ROWS_NORM_COLUMNS;
+    if (args.norm.weight && !fuses_norm) {
+        head_start h = head_start_for(device, args.weight, args.rows);
+        launch(device, "norm", norm_kernel(columns), {dim3(h.blocks + args.rows), THREADS}, (bf16 *)scratch,
+               (const bf16 *)args.in, args.norm, columns, h);
         args.in = scratch;
         args.norm = {};
     }

@@ -1,223 +1,246 @@
-/* linear for up to 16 rows, with its prologue and epilogue: bound by reading the weights once.
+/* linear for up to 8 rows, with its prologue and epilogue: bound by reading the weights once.
  *
- * Each SM gets one block and an equal share of the matrix's rows. The block holds all of the input in shared memory.
- * Its weights are cut into units of 8 rows by UNIT_COLUMNS; each warp streams an equal run of units through a ring of
- * its own, so the main loop has no block barrier. The tensor cores take the input as their 16-row operand.
+ * Each SM gets one block and an equal share of the matrix's rows, in bands of 8. One warp streams the bands, a unit of
+ * columns at a time, into a ring in shared memory. Eight warps share out each unit's columns and multiply them by the
+ * input, which the block holds whole.
  *
- * The ring also keeps the memory bus busy between kernels. A block admits the next kernel as it asks for its last
- * weights, and a block fills its ring before it waits for its input. */
+ * The streaming warp keeps the memory bus busy between kernels. It needs no input, so it fills the ring while the
+ * kernel before ends and the prologue runs. After its last unit it asks L2 for the start of the next matrix. */
 #include "kernels/cuda/linear.cuh"
 
-#ifndef T_WARPS
-#define T_WARPS 8
-#endif
-#ifndef T_STAGES
-#define T_STAGES 5
-#endif
-#ifndef T_COLUMNS
-#define T_COLUMNS 128
-#endif
-#ifndef T_AHEAD
-#define T_AHEAD 0
-#endif
-#ifndef T_ADMIT
-#define T_ADMIT 0
-#endif
-constexpr int WARPS = T_WARPS, THREADS = WARPS * WARP;
-constexpr int STAGES = T_STAGES;
-constexpr int UNIT_ROWS = 8, UNIT_COLUMNS = T_COLUMNS, ROW_VECTORS = UNIT_COLUMNS / VECTOR;
-constexpr int MAX_ROWS = 16;
-constexpr int MAX_BANDS = 40;    /* of 8 matrix rows, in one block; a taller matrix takes more blocks than SMs */
-constexpr int INPUT_PADDING = 4; /* vectors; it puts neighbouring rows in different banks */
-constexpr int HELD = 5;          /* float4s of the prologue that a thread loads at once */
+constexpr int WARPS = 8, CONSUMERS = WARPS * WARP, THREADS = CONSUMERS + WARP;
+constexpr int MAX_ROWS = 8;
+constexpr int BAND_PAIRS = 4, BAND_ROWS = 2 * BAND_PAIRS;
+constexpr int STEP_COLUMNS = 128, STEP_BYTES = STEP_COLUMNS * sizeof(bf16); /* that a warp multiplies at once */
+constexpr int ROW_PADDING = 16; /* bytes; it puts neighbouring rows in different banks */
+constexpr int MIN_STAGES = 3, MAX_STAGES = 16;
+constexpr int HELD = FEW_ROWS_NORM_COLUMNS / (4 * CONSUMERS); /* float4s of the prologue in a thread */
 
-struct unit {
-    uint4 vectors[UNIT_ROWS][ROW_VECTORS];
+constexpr int UNIT_STEPS = 10; /* at most */
+constexpr int RING_KIB = 132;
+constexpr int NEXT_KIB = 64; /* that a block prefetches of the next matrix */
+constexpr int SMALL_KIB = 0;
 
-    __device__ uint4 &at(int row, int vector)
+/* A matrix, cut up among the blocks. A row of its top half and the same row of its bottom half go together as a pair,
+ * which is what SwiGLU needs. A band has its four top rows first. */
+struct stream {
+    const char *data;
+    int row_bytes, unit_bytes; /* of one row */
+    int pairs, pairs_each, pairs_extra;
+
+    __device__ int first_pair() const
     {
-        return vectors[row][vector ^ (row % 2 * 4)];
+        return blockIdx.x * pairs_each + min((int)blockIdx.x, pairs_extra);
+    }
+
+    __device__ int block_pairs() const
+    {
+        return pairs_each + ((int)blockIdx.x < pairs_extra);
+    }
+
+    __host__ __device__ int stage_bytes() const
+    {
+        return BAND_ROWS * (unit_bytes + ROW_PADDING);
     }
 };
 
 struct problem {
     void *out;
-    const bf16 *in, *weight;
+    const bf16 *in;
+    stream weights, next;
     struct residual_norm norm;
     enum epilogue epilogue;
-    int rows, columns, outputs, out_stride;
+    int rows, columns, out_stride;
+    int stages, next_bytes;
 };
 
-/* A block's part of the work. With SwiGLU its matrix rows alternate between gate and up. */
-struct share {
-    int first_output, outputs;
-    int matrix_rows;
-    int band_units, warp_units, units;
+/* The ring follows this in shared memory, and then the input. */
+struct __align__(CACHE_LINE_BYTES) shared
+{
+    uint64_t filled[MAX_STAGES], drained[MAX_STAGES];
+    float squares[MAX_ROWS][WARPS];
+    float2 partial_sums[2][WARPS][WARP]; /* bands take turns */
 };
 
-/* Counts through units, a band of 8 rows at a time. */
-struct place {
-    int band, step;
+struct ring_cursor {
+    int stage = 0, lap = 0;
 
-    __device__ void advance(const share &share)
+    __device__ void advance(int stages)
     {
-        if (++step == share.band_units)
-            step = 0, band++;
+        if (++stage == stages)
+            stage = 0, lap++;
     }
 };
 
-__host__ __device__ static int input_stride(int columns)
-{
-    return divide_up(columns, UNIT_COLUMNS) * ROW_VECTORS + INPUT_PADDING;
-}
+/* Some of a band's columns. */
+struct unit {
+    const stream &matrix;
+    const char *start;
+    int pairs, bytes;
 
-__host__ __device__ static int rows_per_output(enum epilogue epilogue)
-{
-    return epilogue == EPILOGUE_SWIGLU ? 2 : 1;
-}
-
-DEVICE share share_of_block(const problem &p)
-{
-    int each = p.outputs / gridDim.x, extra = p.outputs % gridDim.x;
-    share s;
-    s.first_output = blockIdx.x * each + min((int)blockIdx.x, extra);
-    s.outputs = each + ((int)blockIdx.x < extra);
-    s.matrix_rows = s.outputs * rows_per_output(p.epilogue);
-    s.band_units = divide_up(p.columns, UNIT_COLUMNS);
-    s.units = divide_up(s.matrix_rows, UNIT_ROWS) * s.band_units;
-    s.warp_units = divide_up(s.units, WARPS);
-    return s;
-}
-
-DEVICE const bf16 *matrix_row(const problem &p, const share &s, int row)
-{
-    int index = s.first_output + (p.epilogue == EPILOGUE_SWIGLU ? row / 2 + row % 2 * p.outputs : row);
-    return p.weight + (size_t)index * p.columns;
-}
-
-DEVICE void fetch_unit(unit *to, const problem &p, const share &s, place from)
-{
+    /* Calls `visit` with the place in the band and the address of each of its rows. */
+    template <typename Visit>
+    __device__ void for_each_row(Visit visit) const
+    {
 #pragma unroll
-    for (int first = 0; first < UNIT_ROWS * ROW_VECTORS; first += WARP) {
-        int row = (first + lane_index()) / ROW_VECTORS, vector = (first + lane_index()) % ROW_VECTORS;
-        int block_row = from.band * UNIT_ROWS + row, column = from.step * UNIT_COLUMNS + vector * VECTOR;
-        bool inside = block_row < s.matrix_rows && column < p.columns;
-        copy_async(&to->at(row, vector), inside ? matrix_row(p, s, block_row) + column : p.weight, inside);
+        for (int pair = 0; pair < BAND_PAIRS; pair++)
+            if (pair < pairs) {
+                const char *top = start + pair * matrix.row_bytes;
+                visit(pair, top);
+                visit(BAND_PAIRS + pair, top + (size_t)matrix.pairs * matrix.row_bytes);
+            }
     }
+};
+
+/* Goes through the block's units until `visit` returns false. */
+template <typename Visit>
+DEVICE void for_each_unit(const stream &matrix, Visit visit)
+{
+    const char *band = matrix.data + (size_t)matrix.first_pair() * matrix.row_bytes;
+    for (int left = matrix.block_pairs(); left > 0; left -= BAND_PAIRS, band += BAND_PAIRS * matrix.row_bytes)
+        for (int offset = 0; offset < matrix.row_bytes; offset += matrix.unit_bytes)
+            if (!visit(unit{matrix, band + offset, min(left, BAND_PAIRS),
+                            min(matrix.unit_bytes, matrix.row_bytes - offset)}))
+                return;
 }
 
-DEVICE void prefetch_unit(const problem &p, const share &s, place from)
-{
-    constexpr int LINE = CACHE_LINE_BYTES / sizeof(bf16), ROW_LINES = UNIT_COLUMNS / LINE;
-    int row = lane_index() / ROW_LINES, block_row = from.band * UNIT_ROWS + row;
-    int column = from.step * UNIT_COLUMNS + lane_index() % ROW_LINES * LINE;
-    if (row < UNIT_ROWS && block_row < s.matrix_rows && column < p.columns)
-        prefetch_to_l2(matrix_row(p, s, block_row) + column);
-}
+/* The two ways for the streaming warp to fetch. A unit's barrier completes once it has landed. */
+struct portable {
+    static constexpr int ARRIVALS = WARP;
 
-DEVICE void load_input(uint4 *input, const problem &p)
-{
-    int stride = input_stride(p.columns);
-    for (int row = 0; row < p.rows; row++)
-        for (int vector = threadIdx.x; vector < stride - INPUT_PADDING; vector += THREADS) {
-            bool inside = vector * VECTOR < p.columns;
-            copy_async(&input[row * stride + vector], p.in + (inside ? row * p.columns + vector * VECTOR : 0), inside);
+    DEVICE void fetch(char *stage, const unit &u, uint64_t *filled)
+    {
+        int stride = u.matrix.unit_bytes + ROW_PADDING;
+        for (int offset = lane_index() * sizeof(uint4); offset < u.bytes; offset += WARP * sizeof(uint4))
+            u.for_each_row(
+                [&](int row, const char *from) { copy_async(stage + row * stride + offset, from + offset); });
+        barrier_arrive_after_copies(filled);
+    }
+
+    DEVICE void finish(const problem &)
+    {
+        copy_wait_all();
+    }
+};
+
+struct hopper {
+    static constexpr int ARRIVALS = 1;
+
+    DEVICE void fetch(char *stage, const unit &u, uint64_t *filled)
+    {
+        int stride = u.matrix.unit_bytes + ROW_PADDING;
+        if (elect_one_lane()) {
+            barrier_expect(filled, 2 * u.pairs * u.bytes);
+            u.for_each_row([&](int row, const char *from) { copy_bulk(stage + row * stride, from, u.bytes, filled); });
         }
-    copy_commit();
-    copy_wait<0>();
+    }
+
+    DEVICE void finish(const problem &p)
+    {
+        int left = p.next_bytes;
+        if (left && elect_one_lane())
+            for_each_unit(p.next, [&](const unit &u) {
+                u.for_each_row([&](int, const char *from) { prefetch_bulk_to_l2(from, u.bytes); });
+                left -= 2 * u.pairs * u.bytes;
+                return left > 0;
+            });
+    }
+};
+
+template <typename Path>
+DEVICE void produce(shared &memory, char *ring, const problem &p)
+{
+    ring_cursor cursor;
+    for_each_unit(p.weights, [&](const unit &u) {
+        if (cursor.lap)
+            barrier_wait(&memory.drained[cursor.stage], cursor.lap - 1);
+        Path::fetch(ring + cursor.stage * p.weights.stage_bytes(), u, &memory.filled[cursor.stage]);
+        cursor.advance(p.stages);
+        return true;
+    });
+    Path::finish(p);
+}
+
+DEVICE void sync_consumers()
+{
+    sync_named(1, CONSUMERS);
+}
+
+DEVICE void load_input(char *input, const problem &p)
+{
+    int row_bytes = p.weights.row_bytes;
+    await_previous_kernel();
+    for (int row = 0; row < p.rows; row++)
+        for (int offset = threadIdx.x * sizeof(uint4); offset < row_bytes; offset += CONSUMERS * sizeof(uint4))
+            copy_async(input + row * (row_bytes + ROW_PADDING) + offset, (const char *)p.in + row * row_bytes + offset);
+    copy_wait_all();
 }
 
 /* Stores x * weight. The norm's own scale commutes with the matmul, so it waits in `squares` for the epilogue. */
-DEVICE void load_normed_input(uint4 *input, float (*squares)[WARPS], const problem &p)
+DEVICE void load_normed_input(char *input, shared &memory, const problem &p)
 {
-    int stride = input_stride(p.columns), padded_columns = (stride - INPUT_PADDING) * VECTOR;
+    float4 weight[HELD];
+    load_row_share<CONSUMERS>(weight, p.norm.weight, p.columns);
+    await_previous_kernel();
     for (int row = 0; row < p.rows; row++) {
-        float sum = 0;
-        for (int first = threadIdx.x * 4; first < padded_columns; first += HELD * THREADS * 4) {
-            float4 x[HELD] = {}, weight[HELD] = {};
-#pragma unroll
-            for (int i = 0, column = first; i < HELD; i++, column += THREADS * 4)
-                if (column < p.columns) {
-                    x[i] = residual_sum(p.norm, p.in, row * p.columns + column);
-                    weight[i] = *(const float4 *)(p.norm.weight + column);
-                }
-#pragma unroll
-            for (int i = 0, column = first; i < HELD; i++, column += THREADS * 4) {
-                sum += dot(x[i], x[i]);
-                if (column < padded_columns)
-                    ((uint2 *)&input[row * stride])[column / 4] = pack(x[i] * weight[i]);
-                if (column < p.columns && p.norm.sum && blockIdx.x == gridDim.x - 1)
-                    *(float4 *)(p.norm.sum + row * p.columns + column) = x[i];
-            }
-        }
-        sum = warp_sum(sum);
+        float4 x[HELD];
+        float squares = add_residual<CONSUMERS>(x, p.norm, p.in, row, p.columns, blockIdx.x == gridDim.x - 1);
+        store_row_share<CONSUMERS, HELD>((uint2 *)(input + row * (p.weights.row_bytes + ROW_PADDING)), p.columns,
+                                         [&](int i) { return pack(x[i] * weight[i]); });
+        squares = warp_sum(squares);
         if (lane_index() == 0)
-            squares[row][warp_index()] = sum;
+            memory.squares[row][warp_index()] = squares;
     }
 }
 
-/* A dot product does not mind the order of its terms, so both operands are read as plain 16-byte vectors. */
-DEVICE void multiply_unit(float (&sums)[2][4], unit *weights, const uint4 *input, const problem &p)
+DEVICE float norm_scale(const shared &memory, const problem &p, int row)
 {
-    int row = lane_index() / 4, stride = input_stride(p.columns);
-#pragma unroll
-    for (int first = 0; first < ROW_VECTORS; first += 4) {
-        int vector = first + lane_index() % 4;
-        uint4 w = weights->at(row, vector);
-        uint4 top = row < p.rows ? input[row * stride + vector] : uint4{};
-        uint4 bottom = row + 8 < p.rows ? input[(row + 8) * stride + vector] : uint4{};
-        mma(sums[0], {top.x, bottom.x, top.y, bottom.y}, w.x, w.y);
-        mma(sums[1], {top.z, bottom.z, top.w, bottom.w}, w.z, w.w);
-    }
-}
-
-/* Warps take their units in order, so band + warp numbers the pairs that meet, without collisions. */
-DEVICE float *partial_sums(float *partials, const problem &p, int band, int warp, int row)
-{
-    return partials + ((band + warp) * p.rows + row) * UNIT_ROWS;
-}
-
-DEVICE void flush_sums(float *partials, float (&sums)[2][4], const problem &p, int band)
-{
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        int row = lane_index() / 4 + i / 2 * 8;
-        if (row < p.rows)
-            partial_sums(partials, p, band, warp_index(), row)[lane_index() % 4 * 2 + i % 2] = sums[0][i] + sums[1][i];
-        sums[0][i] = sums[1][i] = 0;
-    }
-}
-
-DEVICE float total(float *partials, const problem &p, const share &s, int row, int block_row)
-{
-    int band = block_row / UNIT_ROWS, last_warp = ((band + 1) * s.band_units - 1) / s.warp_units;
-    float sum = 0;
-    for (int warp = band * s.band_units / s.warp_units; warp <= last_warp; warp++)
-        sum += partial_sums(partials, p, band, warp, row)[block_row % UNIT_ROWS];
-    return sum;
-}
-
-DEVICE float norm_scale(const float (*squares)[WARPS], const problem &p, int row)
-{
-    if (!p.norm.weight)
+    if (!p.norm.weight || row >= p.rows)
         return 1;
     float sum = 0;
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++)
-        sum += squares[row][warp];
+        sum += memory.squares[row][warp];
     return rsqrtf(sum / p.columns + p.norm.epsilon);
 }
 
-DEVICE void write_outputs(float *partials, const float (*squares)[WARPS], const problem &p, const share &s)
+/* The band's 8 rows fill a product's 16 twice over, with two runs of 16 columns. So each run takes a product of its own
+ * with the input, of which one half counts. */
+DEVICE void multiply_step(float (&sums)[2][4], const char *weights, const char *input)
 {
-    for (int i = threadIdx.x; i < p.rows * s.outputs; i += THREADS) {
-        int row = i / s.outputs, output = i % s.outputs;
-        float scale = norm_scale(squares, p, row);
-        float value = scale * total(partials, p, s, row, output * rows_per_output(p.epilogue));
-        if (p.epilogue == EPILOGUE_SWIGLU)
-            value = silu(value) * scale * total(partials, p, s, row, 2 * output + 1);
+    constexpr int PAIR_BYTES = 32 * sizeof(bf16), PAIRS = STEP_BYTES / PAIR_BYTES;
+    uint4 w[PAIRS], x[PAIRS];
+#pragma unroll
+    for (int i = 0; i < PAIRS; i++) {
+        w[i] = load_matrices(weights + i * PAIR_BYTES);
+        x[i] = load_matrices(input + i * PAIR_BYTES);
+    }
+#pragma unroll
+    for (int i = 0; i < PAIRS; i++) {
+        mma(sums[0], w[i], x[i].x, x[i].y);
+        mma(sums[1], w[i], x[i].z, x[i].w);
+    }
+}
 
-        size_t index = (size_t)row * p.out_stride + s.first_output + output;
+/* One warp. Lane l has row l / 4 of the band, for input rows 2 * (l % 4) and the next. */
+DEVICE void finish_band(const float2 (*partial_sums)[WARP], const shared &memory, const problem &p, int first_pair,
+                        int pairs)
+{
+    float2 sum = {};
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++)
+        sum = {sum.x + partial_sums[warp][lane_index()].x, sum.y + partial_sums[warp][lane_index()].y};
+    int pair = lane_index() / 4 % BAND_PAIRS;
+    bool bottom = lane_index() / 4 >= BAND_PAIRS, swiglu = p.epilogue == EPILOGUE_SWIGLU;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        int row = lane_index() % 4 * 2 + i;
+        float value = (i ? sum.y : sum.x) * norm_scale(memory, p, row);
+        if (swiglu)
+            value = silu(value) * __shfl_xor_sync(ALL_LANES, value, WARP / 2);
+        if (row >= p.rows || pair >= pairs || (swiglu && bottom))
+            continue;
+        size_t index = (size_t)row * p.out_stride + (bottom ? p.weights.pairs : 0) + first_pair + pair;
         if (p.epilogue == EPILOGUE_LOGITS)
             ((float *)p.out)[index] = value;
         else
@@ -225,92 +248,118 @@ DEVICE void write_outputs(float *partials, const float (*squares)[WARPS], const 
     }
 }
 
-/* Shared memory holds the rings, then the input, then the partial sums. */
-static __global__ void __launch_bounds__(THREADS, 1024 / THREADS) few_rows(const __grid_constant__ problem p)
+DEVICE void consume(shared &memory, const char *ring, const char *input, const problem &p)
 {
-    extern __shared__ __align__(CACHE_LINE_BYTES) uint4 memory[];
-    __shared__ float squares[FEW_ROWS_WITH_NORM][WARPS];
-    unit *ring = (unit *)memory + warp_index() * STAGES;
-    uint4 *input = (uint4 *)((unit *)memory + WARPS * STAGES);
-    float *partials = (float *)(input + p.rows * input_stride(p.columns));
+    /* Each lane's address for load_matrices(). The input's missing rows repeat its last, and their sums are dropped. */
+    const stream &matrix = p.weights;
+    int lane = lane_index(), warp = warp_index(), vector = lane / 8;
+    ring += lane % 8 * (matrix.unit_bytes + ROW_PADDING) + (vector % 2 * 2 + vector / 2) * sizeof(uint4);
+    input += min(lane % 8, p.rows - 1) * (matrix.row_bytes + ROW_PADDING) + vector * sizeof(uint4);
 
-    share s = share_of_block(p);
-    int first = warp_index() * s.warp_units, count = min(s.warp_units, s.units - first);
-    place reading = {first / s.band_units, first % s.band_units}, fetching = reading;
-    auto fetch = [&](int index, int stage) {
-        if (index < count) {
-            fetch_unit(&ring[stage], p, s, fetching);
-            fetching.advance(s);
+    ring_cursor cursor;
+    for (int band = 0, left = matrix.block_pairs(); left > 0; band++, left -= BAND_PAIRS) {
+        float sums[2][4] = {};
+        for (int start = 0; start < matrix.row_bytes; start += matrix.unit_bytes, cursor.advance(p.stages)) {
+            int bytes = min(matrix.unit_bytes, matrix.row_bytes - start);
+            barrier_wait(&memory.filled[cursor.stage], cursor.lap);
+#pragma unroll 1
+            for (int offset = warp * STEP_BYTES; offset < bytes; offset += WARPS * STEP_BYTES)
+                multiply_step(sums, ring + cursor.stage * matrix.stage_bytes() + offset, input + start + offset);
+            __syncwarp();
+            if (lane == 0)
+                barrier_arrive(&memory.drained[cursor.stage]);
         }
-        copy_commit();
-    };
-
-    if (p.norm.weight && threadIdx.x * WARP < p.columns)
-        prefetch_to_l2(p.norm.weight + threadIdx.x * WARP);
-    for (int stage = 0; stage < STAGES; stage++)
-        fetch(stage, stage);
-    place ahead = fetching;
-    for (int index = STAGES; index < min(STAGES + T_AHEAD, count); index++, ahead.advance(s))
-        prefetch_unit(p, s, ahead);
-
-    await_previous_kernel();
-    if (p.norm.weight)
-        load_normed_input(input, squares, p);
-    else
-        load_input(input, p);
-    __syncthreads();
-
-    float sums[2][4] = {};
-    for (int index = 0, stage = 0; index < count; index++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-        if (index + STAGES + T_ADMIT >= count)
-            admit_next_kernel();
-        copy_wait<STAGES - 1>();
-        __syncwarp();
-        multiply_unit(sums, &ring[stage], input + reading.step * ROW_VECTORS, p);
-        __syncwarp();
-        fetch(index + STAGES, stage);
-        if (reading.step + 1 == s.band_units || index + 1 == count)
-            flush_sums(partials, sums, p, reading.band);
-        reading.advance(s);
+        memory.partial_sums[band % 2][warp][lane] = {sums[0][0] + sums[1][2], sums[0][1] + sums[1][3]};
+        sync_consumers();
+        /* The first warps have the most steps where a unit's do not divide evenly. */
+        if (warp == WARPS - 1 - band % (WARPS / 2))
+            finish_band(memory.partial_sums[band % 2], memory, p, matrix.first_pair() + band * BAND_PAIRS, left);
     }
-    admit_next_kernel();
-    __syncthreads();
-    write_outputs(partials, squares, p, s);
 }
 
-static launch_shape shape_for(const struct device *device, const struct linear_args *args)
+template <typename Path>
+static __global__ void __launch_bounds__(THREADS, 3) few_rows(const __grid_constant__ problem p)
 {
-    int sms = device->properties.multiProcessorCount, matrix_rows = args->weight->rows;
-    int outputs = matrix_rows / rows_per_output(args->epilogue);
-    int blocks = min(sms * divide_up(matrix_rows, sms * MAX_BANDS * UNIT_ROWS), outputs);
-    int bands = divide_up(divide_up(outputs, blocks) * rows_per_output(args->epilogue), UNIT_ROWS);
-    size_t row_bytes =
-        input_stride(args->weight->columns) * sizeof(uint4) + (bands + WARPS) * UNIT_ROWS * sizeof(float);
-    return {dim3(blocks), THREADS, WARPS * STAGES * sizeof(unit) + args->rows * row_bytes};
+    extern __shared__ shared memory[];
+    char *ring = (char *)(memory + 1), *input = ring + p.stages * p.weights.stage_bytes();
+    if (threadIdx.x < p.stages) {
+        barrier_init(&memory->filled[threadIdx.x], Path::ARRIVALS);
+        barrier_init(&memory->drained[threadIdx.x], WARPS);
+        fence_async_proxy();
+    }
+    __syncthreads();
+
+    if (uniform(warp_index()) == WARPS) {
+        produce<Path>(*memory, ring, p);
+        return;
+    }
+    if (p.norm.weight)
+        load_normed_input(input, *memory, p);
+    else
+        load_input(input, p);
+    admit_next_kernel();
+    sync_consumers();
+    consume(*memory, ring, input, p);
+}
+
+static bool can_stream(const struct matrix *matrix)
+{
+    return matrix->columns % STEP_COLUMNS == 0 && matrix->rows % 2 == 0;
+}
+
+static stream stream_of(const struct device *device, const struct matrix *matrix)
+{
+    int steps = matrix->columns / STEP_COLUMNS, units = divide_up(steps, UNIT_STEPS);
+    int pairs = matrix->rows / 2, blocks = device->properties.multiProcessorCount;
+    return {
+        .data = (const char *)matrix->parts[0].data,
+        .row_bytes = steps * STEP_BYTES,
+        .unit_bytes = divide_up(steps, units) * STEP_BYTES,
+        .pairs = pairs,
+        .pairs_each = pairs / blocks,
+        .pairs_extra = pairs % blocks,
+    };
+}
+
+static int bytes_beside_ring(const stream &weights, int rows)
+{
+    return sizeof(shared) + rows * (weights.row_bytes + ROW_PADDING);
+}
+
+static int stage_count(const struct device *device, const stream &weights, int rows)
+{
+    int bytes = min(RING_KIB << 10, device->shared_limit - bytes_beside_ring(weights, rows));
+    return min(bytes / weights.stage_bytes(), MAX_STAGES);
 }
 
 bool few_rows_fit(const struct device *device, const struct linear_args *args)
 {
-    constexpr size_t STATIC_BYTES = FEW_ROWS_WITH_NORM * WARPS * sizeof(float);
-#ifndef T_MAX_ROWS
-#define T_MAX_ROWS MAX_ROWS
-#endif
-    return args->rows <= T_MAX_ROWS &&
-           shape_for(device, args).shared_bytes + STATIC_BYTES <= device->properties.sharedMemPerBlockOptin;
+    return args->rows <= MAX_ROWS && can_stream(args->weight) &&
+           stage_count(device, stream_of(device, args->weight), args->rows) >= MIN_STAGES;
 }
 
 void few_rows_linear(struct device *device, const struct linear_args *args)
 {
+    stream weights = stream_of(device, args->weight);
+    bool has_next = args->next && can_stream(args->next);
     problem p = {
         .out = args->out,
         .in = (const bf16 *)args->in,
-        .weight = (const bf16 *)args->weight->parts[0].data,
+        .weights = weights,
+        .next = has_next ? stream_of(device, args->next) : stream{},
         .norm = args->norm,
         .epilogue = args->epilogue,
         .rows = args->rows,
         .columns = args->weight->columns,
-        .outputs = args->weight->rows / rows_per_output(args->epilogue),
         .out_stride = args->out_stride,
+        .stages = stage_count(device, weights, args->rows),
+        .next_bytes = has_next ? NEXT_KIB << 10 : 0,
     };
-    launch(device, "linear", few_rows, shape_for(device, args), p);
+    /* More than half of an SM's memory. Otherwise two blocks take the first SM that comes free, and others get none. */
+    int exclusive = min((int)device->properties.sharedMemPerMultiprocessor / 2, device->shared_limit);
+    if (2 * weights.pairs_each * weights.row_bytes < SMALL_KIB << 10)
+        exclusive = 0, p.stages = min(p.stages, (100 << 10) / weights.stage_bytes()); // TUNING
+    size_t bytes = max(bytes_beside_ring(weights, args->rows) + p.stages * weights.stage_bytes(), exclusive);
+    launch(device, "linear", device->hopper.linear ? few_rows<hopper> : few_rows<portable>,
+           {dim3(device->properties.multiProcessorCount), THREADS, bytes}, p);
 }

@@ -1,7 +1,5 @@
 /* Whole-buffer kernels: seeded values, and the read that measures bandwidth. Both stride a grid sized from the device.
  */
-#include <cuda_fp16.h>
-
 #include "kernels/cuda/arithmetic.cuh"
 #include "kernels/cuda/device.cuh"
 

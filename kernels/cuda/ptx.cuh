@@ -1,7 +1,12 @@
 /* Every line of inline PTX, behind a name. */
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <stdint.h>
+#include <type_traits>
+
+typedef __nv_bfloat16 bf16;
 
 #define DEVICE static __device__ __forceinline__
 
@@ -52,6 +57,57 @@ DEVICE void copy_wait()
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+DEVICE void copy_wait_all()
+{
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+DEVICE void barrier_init(uint64_t *barrier, int arrivals)
+{
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(uint64_t *barrier)
+{
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+/* Arrives once this thread's copy_async() calls so far have landed. */
+DEVICE void barrier_arrive_after_copies(uint64_t *barrier)
+{
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+#define BARRIER_POLL "try_wait"
+#else
+#define BARRIER_POLL "test_wait"
+#endif
+
+/* Waits until the barrier has completed phase number `phase`, counted from 0. */
+DEVICE void barrier_wait(uint64_t *barrier, int phase)
+{
+    asm volatile("{ .reg .pred done;\n"
+                 "again: mbarrier." BARRIER_POLL ".parity.shared.b64 done, [%0], %1;\n"
+                 "@!done bra again; }" ::"r"(shared_address(barrier)),
+                 "r"(phase & 1)
+                 : "memory");
+}
+
+/* Shows this thread's stores to shared memory to wgmma and the copy engine. */
+DEVICE void fence_async_proxy()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+/* Barrier 0 is __syncthreads(). */
+DEVICE void sync_named(int barrier, int threads)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 DEVICE float fast_exp2(float x)
 {
     float y;
@@ -96,73 +152,66 @@ DEVICE uint32_t transpose_matrix(uint32_t pair)
 
 /* c[16, 8] += a[16, 16] * b[16, 8]. Lane l holds, in c, columns 2 * (l % 4) and the next of rows l / 4 and l / 4 + 8.
  */
+template <typename T = bf16>
 DEVICE void mma(float (&c)[4], uint4 a, uint32_t b_low, uint32_t b_high)
 {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
+#define MMA(type)                                                                                                      \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "   \
+        "{%0, %1, %2, %3};"                                                                                            \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                               \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
+    if constexpr (std::is_same_v<T, half>)
+        MMA("f16");
+    else
+        MMA("bf16");
+#undef MMA
 }
 
+/* The rest is for Hopper kernels. Other builds have them too, but never launch them. */
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-DEVICE void barrier_init(uint64_t *barrier, int arrivals)
-{
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
-}
-
-DEVICE void barrier_arrive(uint64_t *barrier)
-{
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
-}
-
-/* Waits until the barrier has completed phase number `phase`, counted from 0. */
-DEVICE void barrier_wait(uint64_t *barrier, int phase)
-{
-    asm volatile("{ .reg .pred done;\n"
-                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                 "@!done bra again; }" ::"r"(shared_address(barrier)),
-                 "r"(phase & 1)
-                 : "memory");
-}
+#define HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define HOPPER_ASM(...) __trap()
+#endif
 
 /* Arrives at the barrier, whose phase then also waits for copy_bulk() to land this many bytes. */
 DEVICE void barrier_expect(uint64_t *barrier, int bytes)
 {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
-                 : "memory");
+    HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
 }
 
 DEVICE void copy_bulk(void *to, const void *from, int bytes, uint64_t *barrier)
 {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(shared_address(barrier))
-                 : "memory");
+    HOPPER_ASM("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
 }
 
-/* Shows this thread's stores to shared memory to wgmma and the copy engine. */
-DEVICE void fence_async_proxy()
+DEVICE void prefetch_bulk_to_l2(const void *from, int bytes)
 {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-/* Barrier 0 is __syncthreads(). */
-DEVICE void sync_named(int barrier, int threads)
+/* True in one lane of a whole warp. Unlike a test of the lane's index, it lets the compiler use uniform registers. */
+DEVICE bool elect_one_lane()
 {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+    int elected = 0;
+    HOPPER_ASM("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
+    return elected;
 }
 
 template <int COUNT>
 DEVICE void registers_give_up()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+    HOPPER_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 template <int COUNT>
 DEVICE void registers_claim()
 {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+    HOPPER_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 /* An operand in shared memory, made of swizzled 8 x 64 pieces: see tile.cuh. */
@@ -175,18 +224,18 @@ DEVICE uint64_t wgmma_operand(const void *start, int bytes_to_next_columns, int 
 
 DEVICE void wgmma_begin()
 {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    HOPPER_ASM("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
 DEVICE void wgmma_commit()
 {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    HOPPER_ASM("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int PENDING>
 DEVICE void wgmma_wait()
 {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 /* Keeps the compiler from moving a use of accumulators across wgmma_begin() or wgmma_wait(). */
@@ -217,20 +266,47 @@ DEVICE void wgmma_pin(float (&c)[N][4])
 /* c[64, 64] = a[64, 16] * b[64, 16]^T, plus c if `accumulate`. Each of four warps holds 16 rows, as mma() would. */
 DEVICE void wgmma_dot(float (&c)[8][4], uint64_t a, uint64_t b, bool accumulate)
 {
-    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %34, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS_0_TO_31
-                 "}, %32, %33, keep, 1, 1, 0, 0; }"
-                 : ACCUMULATORS_32(c, 0)
-                 : "l"(a), "l"(b), "r"((int)accumulate));
+    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %34, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS_0_TO_31
+               "}, %32, %33, keep, 1, 1, 0, 0; }"
+               : ACCUMULATORS_32(c, 0)
+               : "l"(a), "l"(b), "r"((int)accumulate));
 }
 
-/* c[64, 256] += a[64, 16] * b[16, 256], with a in registers. */
+/* The same with a in registers. */
+DEVICE void wgmma_dot(float (&c)[8][4], uint4 a, uint64_t b, bool accumulate)
+{
+    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %37, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS_0_TO_31
+               "}, {%32, %33, %34, %35}, %36, keep, 1, 1, 0; }"
+               : ACCUMULATORS_32(c, 0)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"((int)accumulate));
+}
+
+/* c[64, 64] = a[64, 16] * b[16, 64] in FP16, plus c if `accumulate`. */
+DEVICE void wgmma_combine_half(float (&c)[8][4], uint4 a, uint64_t b, bool accumulate)
+{
+    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %37, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" OPERANDS_0_TO_31
+               "}, {%32, %33, %34, %35}, %36, keep, 1, 1, 1; }"
+               : ACCUMULATORS_32(c, 0)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"((int)accumulate));
+}
+
+/* c[64, 128] += a[64, 16] * b[16, 128] */
+DEVICE void wgmma_combine(float (&c)[16][4], uint4 a, uint64_t b)
+{
+    HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_63
+               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+               : ACCUMULATORS_32(c, 0), ACCUMULATORS_32(c, 8)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+
+/* c[64, 256] += a[64, 16] * b[16, 256] */
 DEVICE void wgmma_combine(float (&c)[32][4], uint4 a, uint64_t b)
 {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_63
-                 ", " OPERANDS_64_TO_127 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;"
-                 : ACCUMULATORS_32(c, 0), ACCUMULATORS_32(c, 8), ACCUMULATORS_32(c, 16), ACCUMULATORS_32(c, 24)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+    HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_63
+               ", " OPERANDS_64_TO_127 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;"
+               : ACCUMULATORS_32(c, 0), ACCUMULATORS_32(c, 8), ACCUMULATORS_32(c, 16), ACCUMULATORS_32(c, 24)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
-
-#endif

@@ -1,20 +1,30 @@
 /* Draws a token for each row of logits, with no sort.
  *
- * Every filter is a floor under the logits. `find_peaks` reads the rows once, bound by memory, for the largest logit of
+ * Every filter is a floor under the logits. `survey` reads the rows once, bound by memory, for the largest logit of
  * each group of 256. Then one block a row finds its floor. The k-th largest peak is a floor that loses none of the top
  * k, and usually leaves so few tokens that they fit in shared memory; otherwise the same steps run over the whole row.
- * Top-p needs no floor of its own: a draw that lies outside the nucleus is struck out, with all below it. */
+ *
+ * Top-p needs no floor of its own: a draw that lies outside the nucleus is struck out, with all below it. Where no
+ * other filter gives a floor, the survey makes the first draw, since it has the whole device to compute the noise. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/ranking.cuh"
 
-constexpr int GROUP = 256, PEAK_THREADS = 256;
+constexpr int GROUP = 256, SURVEY_THREADS = 256;
 constexpr int THREADS = 512, SHORTLIST = 2048;
-constexpr float NOISE_SPAN = 32;     /* more than noise_gumbel()'s range: a token this far behind cannot win */
 constexpr float MASS_UNIT = 0x1p40F; /* masses are integers, so their sum does not depend on the shortlist's order */
+
+struct __align__(16) group_survey
+{
+    float peak; /* infinite if a logit is not finite */
+    /* Only for a row with no floor: */
+    float mass;  /* relative to the peak */
+    float score; /* the best one, relative to the peak */
+    int token;
+};
 
 struct sampler : sample_args {
     struct batch step;
-    float *peaks; /* [draws, groups]; infinite where a logit is not finite */
+    group_survey *surveys; /* [draws, groups] */
     int groups;
 };
 
@@ -50,12 +60,12 @@ struct shortlist {
 };
 
 struct peak_row {
-    const float *peaks;
+    const group_survey *surveys;
     int count;
 
     __device__ candidate operator[](int group) const
     {
-        return {peaks[group], group};
+        return {surveys[group].peak, group};
     }
 };
 
@@ -67,26 +77,77 @@ DEVICE penalised_row row_of(const sampler &s, int row)
             penalised ? s.step.history + (size_t)drawn.slot * s.step.vocab_size : NULL, s.step.vocab_size};
 }
 
+struct draw {
+    struct sampling settings;
+    int position;
+    float largest;
+
+    __device__ bool has_floor() const
+    {
+        return settings.temperature == 0 || settings.top_k > 0 || settings.min_p > 0;
+    }
+
+    __device__ float scaled(float logit) const
+    {
+        return (logit - largest) / settings.temperature;
+    }
+
+    __device__ ranking rank(candidate c) const
+    {
+        bool greedy = settings.temperature == 0;
+        return ranking_of(greedy ? 0 : scaled(c.logit) + noise_gumbel(settings.seed, position, c.token), c.token);
+    }
+};
+
+DEVICE draw draw_of(const segment &drawn)
+{
+    return {drawn.sampling, drawn.position + drawn.rows, -INFINITY};
+}
+
+/* One warp. Past the row's end it repeats the last token. */
+DEVICE void read_group(candidate (&read)[GROUP / WARP], const penalised_row &row, int group)
+{
+#pragma unroll
+    for (int i = 0; i < GROUP / WARP; i++)
+        read[i] = row[min(group * GROUP + i * WARP + lane_index(), row.count - 1)];
+}
+
+DEVICE bool is_repeat(const candidate &c, int group, int i)
+{
+    return c.token != group * GROUP + i * WARP + lane_index();
+}
+
 /* A warp a group. */
-static __global__ void __launch_bounds__(PEAK_THREADS) find_peaks(const __grid_constant__ sampler s)
+static __global__ void __launch_bounds__(SURVEY_THREADS) survey(const __grid_constant__ sampler s)
 {
     admit_next_kernel();
-    int group = blockIdx.x * (PEAK_THREADS / WARP) + warp_index();
+    int group = blockIdx.x * (SURVEY_THREADS / WARP) + warp_index();
     bool live = group < s.groups && s.step.segments[blockIdx.y].slot != NO_SLOT;
     penalised_row row = row_of(s, blockIdx.y);
+    draw d = draw_of(s.step.segments[blockIdx.y]);
     await_previous_kernel();
     if (!live)
         return;
 
-    float peak = -INFINITY;
+    candidate read[GROUP / WARP];
+    read_group(read, row, group);
+    for (candidate c : read)
+        d.largest = fmaxf(d.largest, isfinite(c.logit) ? c.logit : INFINITY);
+    d.largest = warp_max(d.largest);
+
+    float mass = 0;
+    ranking best = 0;
+    if (!d.has_floor()) {
 #pragma unroll
-    for (int first = 0; first < GROUP; first += WARP) {
-        float logit = row[min(group * GROUP + first + lane_index(), row.count - 1)].logit;
-        peak = fmaxf(peak, isfinite(logit) ? logit : INFINITY);
+        for (int i = 0; i < GROUP / WARP; i++) {
+            mass += is_repeat(read[i], group, i) ? 0 : expf(d.scaled(read[i].logit));
+            best = max(best, d.rank(read[i]));
+        }
+        mass = warp_sum(mass);
+        best = warp_max(best);
     }
-    peak = warp_max(peak);
     if (lane_index() == 0)
-        s.peaks[blockIdx.y * s.groups + group] = peak;
+        s.surveys[blockIdx.y * s.groups + group] = {d.largest, mass, ranked_value(best), ranked_token(best)};
 }
 
 /* A floor that keeps the k largest and their equals, found one bit at a time. */
@@ -116,14 +177,12 @@ DEVICE void fill_shortlist(shortlist &list, const penalised_row &row, const peak
         int own = first + lane_index();
         unsigned groups = __ballot_sync(ALL_LANES, own < peaks.count && peaks[own].logit >= floor);
         for (int full = 0; groups && !__any_sync(ALL_LANES, full); groups &= groups - 1) {
-            int start = (first + __ffs(groups) - 1) * GROUP + lane_index();
+            int group = first + __ffs(groups) - 1;
             candidate read[GROUP / WARP];
+            read_group(read, row, group);
 #pragma unroll
             for (int i = 0; i < GROUP / WARP; i++)
-                read[i] = row[min(start + i * WARP, row.count - 1)];
-#pragma unroll
-            for (int i = 0; i < GROUP / WARP; i++)
-                if (start + i * WARP < row.count && read[i].logit >= floor) {
+                if (!is_repeat(read[i], group, i) && read[i].logit >= floor) {
                     int index = atomicAdd(&list.count, 1);
                     full = index >= SHORTLIST;
                     if (!full)
@@ -133,17 +192,6 @@ DEVICE void fill_shortlist(shortlist &list, const penalised_row &row, const peak
     }
     __syncthreads();
 }
-
-struct draw {
-    struct sampling settings;
-    int position;
-    float largest;
-
-    __device__ float scaled(float logit) const
-    {
-        return (logit - largest) / settings.temperature;
-    }
-};
 
 template <typename List>
 DEVICE double mass_from(const List &list, const draw &d, float floor)
@@ -162,48 +210,81 @@ DEVICE int winner_from(const List &list, const draw &d, float floor)
     ranking best = 0;
 #pragma unroll 4
     for (int i = threadIdx.x; i < list.count; i += THREADS)
-        if (candidate c = list[i]; c.logit >= floor) {
-            bool greedy = d.settings.temperature == 0;
-            float score = greedy ? 0 : d.scaled(c.logit) + noise_gumbel(d.settings.seed, d.position, c.token);
-            best = max(best, ranking_of(score, c.token));
-        }
+        if (candidate c = list[i]; c.logit >= floor)
+            best = max(best, d.rank(c));
     return ranked_token(block_max<THREADS>(best));
 }
 
-template <typename List>
-DEVICE int choose(const List &list, const penalised_row &row, const draw &d, float floor)
+DEVICE float just_above(const penalised_row &row, int token)
 {
-    if (d.settings.temperature == 0)
-        return winner_from(list, d, floor);
-    floor = fmaxf(floor, floor_of_top(list, d.settings.top_k));
-    if (d.settings.top_p >= 1)
-        return winner_from(list, d, floor);
+    return nextafterf(row[token].logit, INFINITY);
+}
 
-    double nucleus = d.settings.top_p * mass_from(list, d, floor);
+/* Draws again until the larger logits hold less than `nucleus`. The list has all those larger than `token`'s. */
+template <typename List>
+DEVICE int settle_in_nucleus(const List &list, const penalised_row &row, const draw &d, int token, double nucleus)
+{
     for (;;) {
-        int token = winner_from(list, d, floor);
-        floor = nextafterf(row[token].logit, INFINITY);
+        float floor = just_above(row, token);
         if (floor > d.largest || mass_from(list, d, floor) < nucleus)
             return token;
+        token = winner_from(list, d, floor);
     }
 }
 
-DEVICE int draw_token(shortlist &list, const penalised_row &row, const peak_row &peaks, int position)
+/* Calls `use` with a list that has every token from `floor` up. */
+template <typename Use>
+DEVICE int with_tokens_from(float floor, shortlist &list, const penalised_row &row, const peak_row &peaks, Use use)
 {
-    draw d = {row.settings, position, -INFINITY};
+    fill_shortlist(list, row, peaks, floor);
+    return list.count <= SHORTLIST ? use(list) : use(row);
+}
+
+DEVICE int draw_above_floor(shortlist &list, const penalised_row &row, const peak_row &peaks, const draw &d)
+{
+    const struct sampling &settings = d.settings;
+    bool greedy = settings.temperature == 0;
+    float floor = d.largest;
+    if (!greedy)
+        floor =
+            fmaxf(floor + __fmul_rn(settings.temperature, logf(settings.min_p)), floor_of_top(peaks, settings.top_k));
+
+    return with_tokens_from(floor, list, row, peaks, [&](const auto &tokens) {
+        if (!greedy)
+            floor = fmaxf(floor, floor_of_top(tokens, settings.top_k));
+        int token = winner_from(tokens, d, floor);
+        if (greedy || settings.top_p >= 1)
+            return token;
+        return settle_in_nucleus(tokens, row, d, token, settings.top_p * mass_from(tokens, d, floor));
+    });
+}
+
+DEVICE int draw_from_surveys(shortlist &list, const penalised_row &row, const peak_row &peaks, const draw &d)
+{
+    ranking best = 0;
+    double mass = 0;
+    for (int i = threadIdx.x; i < peaks.count; i += THREADS) {
+        group_survey group = peaks.surveys[i];
+        best = max(best, ranking_of(d.scaled(group.peak) + group.score, group.token));
+        mass += group.mass * expf(d.scaled(group.peak)) * MASS_UNIT;
+    }
+    int token = ranked_token(block_max<THREADS>(best));
+    if (d.settings.top_p >= 1)
+        return token;
+
+    double nucleus = d.settings.top_p * block_sum<THREADS>(mass);
+    return with_tokens_from(just_above(row, token), list, row, peaks,
+                            [&](const auto &tokens) { return settle_in_nucleus(tokens, row, d, token, nucleus); });
+}
+
+DEVICE int draw_token(shortlist &list, const penalised_row &row, const peak_row &peaks, draw d)
+{
     for (int i = threadIdx.x; i < peaks.count; i += THREADS)
         d.largest = fmaxf(d.largest, peaks[i].logit);
     d.largest = block_max<THREADS>(d.largest);
     if (!isfinite(d.largest))
         return NO_TOKEN;
-
-    float floor = d.largest;
-    if (d.settings.temperature != 0) {
-        floor += __fmul_rn(d.settings.temperature, fmaxf(logf(d.settings.min_p), -NOISE_SPAN));
-        floor = fmaxf(floor, floor_of_top(peaks, d.settings.top_k));
-    }
-    fill_shortlist(list, row, peaks, floor);
-    return list.count <= SHORTLIST ? choose(list, row, d, floor) : choose(row, row, d, floor);
+    return d.has_floor() ? draw_above_floor(list, row, peaks, d) : draw_from_surveys(list, row, peaks, d);
 }
 
 static __global__ void __launch_bounds__(THREADS) draw_tokens(const __grid_constant__ sampler s)
@@ -218,7 +299,7 @@ static __global__ void __launch_bounds__(THREADS) draw_tokens(const __grid_const
 
     int length = drawn.position + drawn.rows, token = NO_TOKEN;
     if (drawn.slot != NO_SLOT)
-        token = draw_token(list, row, {s.peaks + blockIdx.x * s.groups, s.groups}, length);
+        token = draw_token(list, row, {s.surveys + blockIdx.x * s.groups, s.groups}, draw_of(drawn));
     __syncthreads();
     if (threadIdx.x)
         return;
@@ -231,22 +312,23 @@ static __global__ void __launch_bounds__(THREADS) draw_tokens(const __grid_const
         row.history[token]++;
 }
 
-static size_t peak_bytes(int rows, int vocab_size)
+static size_t survey_bytes(int rows, int vocab_size)
 {
-    return (size_t)rows * divide_up(vocab_size, GROUP) * sizeof(float);
+    return (size_t)rows * divide_up(vocab_size, GROUP) * sizeof(group_survey);
 }
 
 size_t cuda_sample_scratch(const struct workload *workload)
 {
-    return peak_bytes(workload->segments, workload->vocab_size);
+    return survey_bytes(workload->segments, workload->vocab_size);
 }
 
 void cuda_sample(struct device *device, const struct sample_args *args)
 {
     const struct batch &batch = *args->batch;
-    float *peaks = (float *)device_scratch(device, peak_bytes(batch.draws, batch.vocab_size), "sample");
-    sampler s = {*args, batch, peaks, divide_up(batch.vocab_size, GROUP)};
-    launch(device, "sample", find_peaks, {dim3(divide_up(s.groups, PEAK_THREADS / WARP), batch.draws), PEAK_THREADS},
+    group_survey *surveys =
+        (group_survey *)device_scratch(device, survey_bytes(batch.draws, batch.vocab_size), "sample");
+    sampler s = {*args, batch, surveys, divide_up(batch.vocab_size, GROUP)};
+    launch(device, "sample", survey, {dim3(divide_up(s.groups, SURVEY_THREADS / WARP), batch.draws), SURVEY_THREADS},
            s);
     launch(device, "sample", draw_tokens, {dim3(batch.draws), THREADS}, s);
 }

@@ -1,4 +1,4 @@
-/* A BF16 matrix laid out for the tensor cores, and a warp's products with it.
+/* A 16-bit matrix laid out for the tensor cores, and a warp's products with it.
  *
  * A tile is made of pieces of 8 rows by 64 columns, row-major among themselves. Inside a piece, the 16-byte vectors of
  * row r are permuted by XOR with r. That is free of bank conflicts for ldmatrix, and is wgmma's 128-byte swizzle. KV
@@ -10,7 +10,7 @@
 constexpr int PIECE_ROWS = 8, PIECE_VECTORS = 8, PIECE_BYTES = 1024;
 constexpr int MMA_DEPTH = 16; /* what one product sums over; also the rows of its result */
 
-template <int ROWS, int COLUMNS>
+template <int ROWS, int COLUMNS, typename T = bf16>
 struct swizzled {
     static constexpr int ROW_VECTORS = COLUMNS / VECTOR, VECTORS = ROWS * ROW_VECTORS;
     uint4 vectors[VECTORS];
@@ -26,8 +26,8 @@ struct swizzled {
         return index / (PIECE_ROWS * ROW_VECTORS) * PIECE_ROWS + index / PIECE_VECTORS % PIECE_ROWS;
     }
 
-    /* The lane's address for load_matrices(): `row` and `vector` are even constants, the offsets depend on the lane.
-     * Only four of these differ by more than a constant, which keeps the unrolled loops out of registers. */
+    /* The lane's address for load_matrices(): `row` starts a piece, `vector` is even, and the offsets depend on the
+     * lane. Only four of these differ by more than a constant, which keeps the unrolled loops out of registers. */
     __device__ const uint4 *address(int row, int row_offset, int vector, int vector_offset) const
     {
         return vectors + index(row, vector - vector % PIECE_VECTORS) +
@@ -53,13 +53,28 @@ struct swizzled {
         return load_matrices(address(16 * down, lane / 16 * 8 + lane % 8, 2 * across, lane / 8 % 2));
     }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    /* Its transpose as a left operand. */
+    __device__ uint4 left_transposed(int down, int across) const
+    {
+        int lane = lane_index();
+        return load_matrices_transposed(address(16 * down, lane / 16 * 8 + lane % 8, 2 * across, lane / 8 % 2));
+    }
+
+    /* Undoes left(). */
+    __device__ void set_square(int down, int across, uint4 square)
+    {
+        uint32_t pairs[] = {square.x, square.y, square.z, square.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            ((uint32_t *)address(16 * down + i % 2 * 8, lane_index() / 4, 2 * across, i / 2))[lane_index() % 4] =
+                pairs[i];
+    }
+
     /* For wgmma, in shared memory aligned to a piece. Adding an index() moves it. */
     __device__ uint64_t operand() const
     {
         return wgmma_operand(vectors, PIECE_BYTES, PIECE_ROWS * ROW_VECTORS * sizeof(uint4));
     }
-#endif
 };
 
 /* Where element i of a lane's share of mma()'s result number n lies, in a row of such results. */
@@ -74,19 +89,27 @@ DEVICE int fragment_column(int n, int i)
 }
 
 /* Square number `square` of c += a * b, for 16 x 16 operands. */
-template <int N>
+template <typename T = bf16, int N>
 DEVICE void multiply(float (&c)[N][4], int square, uint4 a, uint4 b)
 {
-    mma(c[2 * square], a, b.x, b.y);
-    mma(c[2 * square + 1], a, b.z, b.w);
+    mma<T>(c[2 * square], a, b.x, b.y);
+    mma<T>(c[2 * square + 1], a, b.z, b.w);
 }
 
 /* Square number `square` of a result, rounded to be the next product's left operand. */
-template <int N>
+template <typename T = bf16, int N>
 DEVICE uint4 as_left(const float (&c)[N][4], int square)
 {
     const float *low = c[2 * square], *high = c[2 * square + 1];
-    return {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]), pack(high[2], high[3])};
+    return {pack<T>(low[0], low[1]), pack<T>(low[2], low[3]), pack<T>(high[0], high[1]), pack<T>(high[2], high[3])};
+}
+
+template <typename T = bf16, int N>
+DEVICE void round_to_left(uint4 (&left)[N / 2], const float (&c)[N][4])
+{
+#pragma unroll
+    for (int square = 0; square < N / 2; square++)
+        left[square] = as_left<T>(c, square);
 }
 
 /* c[16, 8 * N] += rows [16 * down, + 16) of a, times the transpose of b's first 8 * N rows. */
@@ -103,15 +126,15 @@ DEVICE void dot_rows(float (&c)[N][4], const swizzled<A_ROWS, COLUMNS> &a, int d
 }
 
 /* c[16, COLUMNS] += weights[16, ROWS] * b */
-template <int ROWS, int COLUMNS>
+template <int ROWS, int COLUMNS, typename T>
 DEVICE void combine_rows(float (&c)[COLUMNS / 8][4], const uint4 (&weights)[ROWS / MMA_DEPTH],
-                         const swizzled<ROWS, COLUMNS> &b)
+                         const swizzled<ROWS, COLUMNS, T> &b)
 {
 #pragma unroll
     for (int depth = 0; depth < ROWS / MMA_DEPTH; depth++)
 #pragma unroll
         for (int square = 0; square < COLUMNS / 16; square++)
-            multiply(c, square, weights[depth], b.right(depth, square));
+            multiply<T>(c, square, weights[depth], b.right(depth, square));
 }
 
 /* THREADS threads, of which this is number `thread`, start copying one object to shared memory. */

@@ -59,7 +59,7 @@ const struct kernel_case kernel_cases[] = {
      &(const struct linear_shape){200, 136, PROLOGUE_FULL, EPILOGUE_SWIGLU, .mixed_formats = true}},
     {"linear/1030x1024", CASE_LARGE, check_linear, LINEAR(1030, 1024, NONE, NONE)},
     {"linear/1030x2560-norm", CASE_LARGE, check_linear, LINEAR(1030, 2560, FULL, NONE)},
-    {"linear/1030x136-swiglu", CASE_LARGE, check_linear, LINEAR(1030, 136, NONE, SWIGLU)},
+    {"linear/1032x136-swiglu", CASE_LARGE, check_linear, LINEAR(1032, 136, NONE, SWIGLU)},
     {"linear/1030x1024-logits", CASE_LARGE, check_linear, LINEAR(1030, 1024, NONE, LOGITS)},
     {"linear/12352x2560-norm", CASE_LARGE, check_linear, LINEAR(12352, 2560, FULL, NONE)},
     {"linear/9216x2560-swiglu", CASE_LARGE, check_linear, LINEAR(9216, 2560, FULL, SWIGLU)},

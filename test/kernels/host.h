@@ -11,7 +11,7 @@ enum vector_path { PATH_BEST, PATH_PORTABLE, PATHS };
 static inline void host_open(struct stage *stage, enum vector_path path)
 {
     char message[DEVICE_MESSAGE_BYTES];
-    cr_assert(stage_open(stage, &cpu_ops, message), "%s", message);
+    cr_assert(stage_open(stage, &cpu_ops, false, message), "%s", message);
     if (path == PATH_PORTABLE)
         stage->device->vector = &vector_portable;
 }

@@ -9,6 +9,7 @@
 
 static const char usage[] = "usage: kernels [check|time] [options] [part of a name[,another...]]\n"
                             "  --small             only the small cases, which reach every kernel\n"
+                            "  --portable          the kernels that every card can run\n"
                             "  --unguarded         no guards around buffers, so that a sanitizer sees their edges\n"
                             "  --deadline SECONDS  give up on a case after this long\n"
                             "  --backend WHICH     cpu, narrow (the CPU with BF16 activations) or a library's path;\n"
@@ -25,15 +26,15 @@ static void choose_backend(struct suite *suite, const char *name)
 static bool parse_arguments(struct suite *suite, int argc, char **argv)
 {
     static const struct option options[] = {
-        {"small", no_argument, NULL, 's'},
-        {"unguarded", no_argument, NULL, 'u'},
-        {"deadline", required_argument, NULL, 'd'},
-        {"backend", required_argument, NULL, 'b'},
-        {0},
+        {"small", no_argument, NULL, 's'},         {"portable", no_argument, NULL, 'p'},
+        {"unguarded", no_argument, NULL, 'u'},     {"deadline", required_argument, NULL, 'd'},
+        {"backend", required_argument, NULL, 'b'}, {0},
     };
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         if (option == 's')
             suite->small_only = true;
+        else if (option == 'p')
+            suite->portable = true;
         else if (option == 'u')
             suite->unguarded = true;
         else if (option == 'd')

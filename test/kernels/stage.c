@@ -24,10 +24,10 @@ static const struct workload workload = {
     .vocab_size = PUBLISHED_VOCAB_SIZE,
 };
 
-bool stage_open(struct stage *stage, const struct ops *ops, char message[DEVICE_MESSAGE_BYTES])
+bool stage_open(struct stage *stage, const struct ops *ops, bool portable, char message[DEVICE_MESSAGE_BYTES])
 {
     *stage = (struct stage){.ops = ops, .guard_bytes = STAGE_GUARD_BYTES};
-    if (ops->open(&stage->device, message) != OPEN_OK)
+    if (ops->open(&stage->device, portable, message) != OPEN_OK)
         return false;
     if (ops->reserve(stage->device, &workload))
         return true;

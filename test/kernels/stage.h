@@ -45,7 +45,7 @@ struct span {
     struct place place;
 };
 
-bool stage_open(struct stage *stage, const struct ops *ops, char message[DEVICE_MESSAGE_BYTES]);
+bool stage_open(struct stage *stage, const struct ops *ops, bool portable, char message[DEVICE_MESSAGE_BYTES]);
 void stage_close(struct stage *stage);
 /* False if the device has failed, which is then the record's fault. */
 bool stage_wait(struct stage *stage);

@@ -49,10 +49,11 @@ static const struct ops *load_library(const char *path)
     return ops;
 }
 
-static bool open_stage(struct stage *stage, const struct ops *ops)
+static bool open_stage(struct stage *stage, const struct ops *ops, bool portable)
 {
     char message[DEVICE_MESSAGE_BYTES] = "";
-    if (stage_open(stage, ops, message))
+    /* A warning counts too: a kernel that failed its self-check would go untested. */
+    if (stage_open(stage, ops, portable, message) && !message[0])
         return true;
     printf("FAIL cannot open the %s back end: %s\n", ops->name, message);
     return false;
@@ -92,7 +93,7 @@ static void run_child(const struct suite *suite, struct progress *progress)
 {
     const struct ops *ops = suite->ops ? suite->ops : load_library(suite->library);
     struct stage tested, reference;
-    if (!ops || !open_stage(&tested, ops) || !open_stage(&reference, &cpu_ops))
+    if (!ops || !open_stage(&tested, ops, suite->portable) || !open_stage(&reference, &cpu_ops, false))
         return;
     progress->opened = true;
     if (suite->unguarded)

@@ -9,7 +9,7 @@
 struct suite {
     const struct ops *ops; /* NULL loads `library` */
     const char *library;   /* NULL is the one in this program's build folder */
-    bool timing, small_only;
+    bool timing, small_only, portable;
     bool unguarded;            /* leaves the edges of buffers to a sanitizer */
     const char *filter;        /* parts of names, separated by commas; NULL takes all */
     unsigned deadline_seconds; /* of a case on the back end under test; 0 is none */

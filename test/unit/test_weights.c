@@ -46,7 +46,7 @@ TestSuite(weights, .init = set_up, .fini = tear_down);
 static bool try_load(const struct ops *ops, struct shard shard, struct error *err)
 {
     unload();
-    cr_assert(backend_open_ops(&backend, ops, err));
+    cr_assert(backend_open_ops(&backend, ops, false, err));
     struct safetensors *files = safetensors_open(folder, err);
     cr_assert_not_null(files, "%s", err->message);
     struct weight_source source = {&config, files, shard};
@@ -275,7 +275,7 @@ Test(weights, a_staging_buffer_is_not_reused_before_its_copies_ran)
     model_folder_write_tensors((struct tensor_options){0});
     struct error err;
     struct safetensors *files = safetensors_open(folder, &err);
-    cr_assert(files && backend_open_ops(&backend, queued_ops(), &err));
+    cr_assert(files && backend_open_ops(&backend, queued_ops(), false, &err));
     float *values = memory_new(PIECES, SMALL_HIDDEN * sizeof *values);
     struct piece *pieces = memory_new(PIECES, sizeof *pieces);
     for (int i = 0; i < PIECES; i++)

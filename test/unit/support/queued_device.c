@@ -139,9 +139,9 @@ static void enqueue(struct device *device, struct command command)
     list->commands[list->count++] = command;
 }
 
-static enum open_status open_device(struct device **device, char message[DEVICE_MESSAGE_BYTES])
+static enum open_status open_device(struct device **device, bool portable, char message[DEVICE_MESSAGE_BYTES])
 {
-    return cpu_ops.open(device, message);
+    return cpu_ops.open(device, portable, message);
 }
 
 static void close_device(struct device *device)

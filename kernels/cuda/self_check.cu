@@ -1,0 +1,150 @@
+/* At start-up, each Hopper kernel must agree with the portable one on a small seeded problem, or it gives way to it. */
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/device.cuh"
+
+#include <stdio.h>
+#include <string.h>
+#include <vector>
+
+constexpr int PAGES = 4, ROWS = PAGES * TILE_ROWS;
+constexpr int IN_COLUMNS = 2048, OUT_COLUMNS = 512;
+constexpr int MATRIX_ROWS = OUT_COLUMNS, MATRIX_COLUMNS = ROWS * IN_COLUMNS / MATRIX_ROWS;
+constexpr double TOLERANCE = 0.01; /* relative RMS: a few roundings to BF16 */
+
+struct layout {
+    struct segment segment;
+    struct tile tiles[PAGES];
+    int32_t page_table[PAGES];
+};
+
+/* In device memory. The inputs serve as activations and as a matrix, the parameters as every vector of a layer. */
+struct fixture {
+    bf16 inputs[ROWS * IN_COLUMNS], out[ROWS * OUT_COLUMNS];
+    float parameters[CONV_WIDTH * IN_COLUMNS];
+    char cache[PAGES][2 * PAGE_TOKENS * ATTENTION_HEAD_DIM * sizeof(bf16)];
+    char scratch[1 << 20];
+    layout step;
+};
+
+static struct batch batch_of(fixture *f)
+{
+    struct batch batch = {};
+    batch.segments = &f->step.segment;
+    batch.tiles = f->step.tiles;
+    batch.page_table = f->step.page_table;
+    batch.segment_count = 1;
+    batch.tile_count = batch.max_pages = PAGES;
+    batch.rows = ROWS;
+    return batch;
+}
+
+static void run_linear(struct device *device, fixture *f)
+{
+    struct matrix weight = {MATRIX_ROWS, MATRIX_COLUMNS, 1, {{f->inputs, FORMAT_BF16, MATRIX_ROWS}}};
+    struct linear_args args = {};
+    args.out = f->out;
+    args.out_stride = OUT_COLUMNS;
+    args.in = f->inputs + VECTOR;
+    args.rows = 3;
+    args.weight = &weight;
+    cuda_linear(device, &args);
+}
+
+static void run_deltanet(struct device *device, fixture *f)
+{
+    struct batch batch = batch_of(f);
+    struct deltanet_args args = {};
+    args.batch = &batch;
+    args.out = f->out;
+    args.in = f->inputs;
+    args.in_stride = IN_COLUMNS;
+    args.key_heads = args.value_heads = 1;
+    args.conv = args.decay_rate = args.dt_bias = args.norm = f->parameters;
+    args.states = (float *)f->cache[0];
+    args.conv_rows = f->cache[1];
+    cuda_deltanet_prefill(device, &args);
+}
+
+static void run_attention(struct device *device, fixture *f)
+{
+    struct batch batch = batch_of(f);
+    struct attention_args args = {};
+    args.batch = &batch;
+    args.out = f->out;
+    args.in = f->inputs;
+    args.in_stride = IN_COLUMNS;
+    args.query_heads = OUT_COLUMNS / ATTENTION_HEAD_DIM;
+    args.kv_heads = 1;
+    args.query_norm = args.key_norm = args.rotary_frequencies = f->parameters;
+    args.pages = f->cache;
+    args.block_bytes = sizeof f->cache[0];
+    cuda_attention_prefill(device, &args);
+}
+
+static void fill_fixture(struct device *device, fixture *f)
+{
+    layout step = {};
+    step.segment.kind = SEGMENT_PREFILL;
+    step.segment.rows = ROWS;
+    step.segment.tiles = PAGES;
+    for (int i = 0; i < PAGES; i++) {
+        step.tiles[i] = {0, i * TILE_ROWS, TILE_ROWS, NO_SNAPSHOT};
+        step.page_table[i] = i;
+    }
+    cuda_upload(device, &f->step, &step, sizeof step);
+    cuda_fill_random(device, f->inputs, FORMAT_BF16, ROWS * IN_COLUMNS, 1, -1, 1);
+    /* Negative, as a decay rate is. */
+    cuda_fill_random(device, f->parameters, FORMAT_F32, CONV_WIDTH * IN_COLUMNS, 2, -1, 0);
+}
+
+static std::vector<bf16> output_of(struct device *device, fixture *f, void (*run)(struct device *, fixture *))
+{
+    std::vector<bf16> out(ROWS * OUT_COLUMNS);
+    cuda_fill(device, f->out, 0, sizeof f->out);
+    run(device, f);
+    cuda_download(device, out.data(), f->out, sizeof f->out);
+    return out;
+}
+
+static double relative_difference(const std::vector<bf16> &tested, const std::vector<bf16> &reference)
+{
+    double difference = 0, size = 0;
+    for (size_t i = 0; i < tested.size(); i++) {
+        difference += pow((double)tested[i] - (double)reference[i], 2);
+        size += pow((double)reference[i], 2);
+    }
+    return sqrt(difference / size);
+}
+
+void enable_hopper_kernels(struct device *device, char warning[DEVICE_MESSAGE_BYTES])
+{
+    const struct {
+        const char *name;
+        bool *enabled;
+        void (*run)(struct device *, fixture *);
+    } kernels[] = {
+        {"linear", &device->hopper.linear, run_linear},
+        {"DeltaNet", &device->hopper.deltanet, run_deltanet},
+        {"attention", &device->hopper.attention, run_attention},
+    };
+    fixture *f;
+    if (!device_check(device, cudaMalloc(&f, sizeof *f), "allocating for the self-check"))
+        return;
+    device->scratch = f->scratch;
+    device->scratch_bytes = sizeof f->scratch;
+    fill_fixture(device, f);
+
+    for (const auto &kernel : kernels) {
+        std::vector<bf16> portable = output_of(device, f, kernel.run);
+        *kernel.enabled = true;
+        double difference = relative_difference(output_of(device, f, kernel.run), portable);
+        *kernel.enabled = difference <= TOLERANCE;
+        if (size_t used = strlen(warning); !*kernel.enabled)
+            snprintf(warning + used, DEVICE_MESSAGE_BYTES - used,
+                     "%sthe Hopper %s kernel is off by %.2g, so the portable one runs", used ? "; " : "", kernel.name,
+                     difference);
+    }
+    device->scratch = NULL;
+    device->scratch_bytes = 0;
+    device_check(device, cudaFree(f), "the self-check");
+}

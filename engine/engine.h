@@ -9,6 +9,7 @@
 #include "engine/base/error.h"
 
 struct engine;
+struct grammar;
 
 enum device_choice { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU };
 
@@ -43,9 +44,9 @@ struct engine_info {
     bool prefix_caching;
 };
 
-enum { ENGINE_MAX_TOP_LOGPROBS = 20, ENGINE_NO_LOGPROBS = -1 };
+enum { ENGINE_MAX_TOP_LOGPROBS = 20, ENGINE_NO_LOGPROBS = -1, ENGINE_MAX_BIASES = 1024 };
 
-/* The penalties come first, then temperature, min-p, top-k and top-p. */
+/* Steering comes first, then the penalties, temperature, min-p, top-k and top-p. */
 struct engine_sampling {
     float temperature; /* 0 is greedy */
     int top_k;         /* 0 keeps all */
@@ -53,6 +54,35 @@ struct engine_sampling {
     float presence_penalty, frequency_penalty; /* over the output */
     float repetition_penalty;                  /* over the prompt and the output; 1 is none */
     uint64_t seed;
+};
+
+struct engine_bias {
+    int32_t token;
+    float bias; /* added to its logit; minus infinity bans it */
+};
+
+/* For a prompt that ends inside reasoning. All zero otherwise. */
+struct engine_reasoning {
+    bool open;
+    int32_t end_token; /* ends the reasoning, whether drawn or forced */
+    /* Once `budget` tokens are drawn and the reasoning is still open, `closing` is forced, all of it and whatever else
+     * the request says. It holds end_token, and may have tokens on both sides of it. With none there is no budget. */
+    int budget;
+    const int32_t *closing;
+    int closing_count;
+};
+
+/* What narrows or tilts the draws. All zero leaves them free. A draw with no token left ends its request with
+ * END_ERROR and ERROR_INVALID. */
+struct engine_steering {
+    const struct engine_bias *biases; /* each token at most once */
+    int bias_count;
+    int min_tokens; /* no stop token is drawn before the output has this many, unless a grammar allows nothing else */
+    struct engine_reasoning reasoning;
+    /* Holds from the first token after the reasoning and any forced closing. A stop token is drawn only where the
+     * grammar is complete, and so never inside the reasoning. Where nothing may follow and the request has no stop
+     * token, it ends with END_STOP. The engine takes a reference of its own. */
+    struct grammar *grammar;
 };
 
 /* The engine copies all of it. */
@@ -64,13 +94,14 @@ struct engine_request {
     const int32_t *stop_tokens;
     int stop_token_count;
     struct engine_sampling sampling;
+    struct engine_steering steering;
     int logprobs, prompt_logprobs; /* how many of the likeliest tokens to list, or ENGINE_NO_LOGPROBS */
     const int *boundaries;         /* ascending: lengths of the prompt after which a later prompt may differ */
     int boundary_count;
     const char *cache_salt; /* only requests with the same one share prefixes; NULL is the same as empty */
 };
 
-/* The model's own distribution at one position, before penalties, temperature and filters. */
+/* The model's own distribution at one position, before steering, penalties, temperature and filters. */
 struct engine_logprobs {
     float logprob; /* of the event's token */
     int32_t rank;  /* of that token, from 1 */

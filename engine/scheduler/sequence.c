@@ -81,6 +81,9 @@ static bool check_top_count(const char *name, int count, struct error *err)
 
 static bool check_request(const struct engine_request *request, const struct executor *executor, struct error *err)
 {
+    const struct engine_steering *steering = &request->steering;
+    if (steering->bias_count || steering->min_tokens || steering->reasoning.closing_count || steering->grammar)
+        return error_set(err, ERROR_INVALID, "logit_bias, min_tokens, thinking budgets and grammars are not supported");
     return check_lengths(request, executor->context_len, err) &&
            check_prompt_tokens(request, executor->vocab_size, err) && check_boundaries(request, err) &&
            check_sampling(&request->sampling, err) && check_top_count("logprobs", request->logprobs, err) &&

@@ -54,7 +54,7 @@ static enum open_status open_ops(struct backend *backend, const struct ops *ops,
         return status;
     if (message[0])
         log_warning("%s", message);
-    *backend = (struct backend){ops, device};
+    *backend = (struct backend){memory_copy(ops, 1, sizeof *ops), device};
     return OPEN_OK;
 }
 
@@ -97,6 +97,7 @@ void backend_close(struct backend *backend)
 {
     if (backend->ops)
         backend->ops->close(backend->device);
+    free(backend->ops);
     *backend = (struct backend){0};
 }
 
@@ -112,6 +113,44 @@ bool backend_check(const struct backend *backend, struct error *err)
     return !backend->ops->failure(backend->device) || report_failure(backend, err);
 }
 
+static void leave_device(struct device *device)
+{
+    (void)device;
+}
+
+static void leave_memory(struct device *device, void *memory)
+{
+    (void)device, (void)memory;
+}
+
+static void leave_graph(struct device *device, struct graph *graph)
+{
+    (void)device, (void)graph;
+}
+
+static enum fence_status poll_given_up(struct device *device, int fence)
+{
+    (void)device, (void)fence;
+    return FENCE_FAILED;
+}
+
+static const char *failure_given_up(struct device *device)
+{
+    (void)device;
+    return "it did not finish its work by the deadline";
+}
+
+static bool give_up(const struct backend *backend, struct error *err)
+{
+    struct ops *ops = backend->ops;
+    ops->close = leave_device;
+    ops->release = ops->release_staging = leave_memory;
+    ops->graph_release = leave_graph;
+    ops->poll = poll_given_up;
+    ops->failure = failure_given_up;
+    return report_failure(backend, err);
+}
+
 bool backend_wait(const struct backend *backend, int fence, double deadline, struct error *err)
 {
     const struct ops *ops = backend->ops;
@@ -120,7 +159,7 @@ bool backend_wait(const struct backend *backend, int fence, double deadline, str
     while ((status = ops->poll(backend->device, fence)) == FENCE_PENDING) {
         double now = clock_now();
         if (now > deadline)
-            return error_set(err, ERROR_DEVICE, "the %s device did not finish its work by the deadline", ops->name);
+            return give_up(backend, err);
         if (now - start < BUSY_WAIT_SECONDS)
             sched_yield();
         else

@@ -7,7 +7,7 @@
 enum { BACKEND_START_UP_SECONDS = 600 }; /* for any one wait before the runner is ready */
 
 struct backend {
-    const struct ops *ops;
+    struct ops *ops; /* its own copy of the table: see backend_wait() */
     struct device *device;
 };
 
@@ -17,7 +17,9 @@ bool backend_open_ops(struct backend *backend, const struct ops *ops, bool porta
 /* Harmless on a zeroed one. */
 void backend_close(struct backend *backend);
 
-/* Waits for a signalled fence, until clock_now() passes `deadline`. Fails with the device's own first failure. */
+/* Waits for a signalled fence, until clock_now() passes `deadline`. Fails with the device's own first failure.
+ * Past the deadline the device is given up, since releasing anything would wait for it: from then on it counts as
+ * failed, and what it holds is left to the end of the process. */
 bool backend_wait(const struct backend *backend, int fence, double deadline, struct error *err);
 /* Signals `fence` and waits for it, at start-up. */
 bool backend_drain(const struct backend *backend, int fence, struct error *err);

@@ -23,9 +23,10 @@ static const struct ops *cuda(void)
     struct backend backend = {0};
     struct error err = {0};
     cr_assert(backend_open(&backend, &(struct engine_options){.device = DEVICE_CUDA}, &err), "%s", err.message);
-    const struct ops *ops = backend.ops;
+    static struct ops ops;
+    ops = *backend.ops;
     backend_close(&backend);
-    return ops;
+    return &ops;
 }
 
 TestSuite(runner_gpu, .init = make_folder, .fini = model_folder_remove, .timeout = 300);

@@ -146,6 +146,7 @@ static enum open_status open_device(struct device **device, bool portable, char 
 
 static void close_device(struct device *device)
 {
+    cr_assert_not(queued_device.stuck, "closing would wait for ever");
     free(queue.commands);
     free(bus.calls);
     bus = (struct bus){0};
@@ -165,7 +166,8 @@ static void *allocate(struct device *device, size_t bytes)
 
 static void release(struct device *device, void *memory)
 {
-    cr_assert((next_command == queue.count && bus.done == bus.count) || queued_device.stuck || queued_device.failure ||
+    cr_assert_not(queued_device.stuck, "a release would wait for ever");
+    cr_assert((next_command == queue.count && bus.done == bus.count) || queued_device.failure ||
                   queued_device.failing_allocation,
               "memory is released under queued work");
     queued_device.live--;

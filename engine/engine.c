@@ -288,6 +288,8 @@ bool engine_submit_together(struct engine *engine, const struct engine_request *
             free_sequences(&sequences);
             return false;
         }
+        sequence->family = requests[0].id;
+        sequence->sibling = i;
         TAILQ_INSERT_TAIL(&sequences, sequence, link);
     }
 

@@ -91,6 +91,22 @@ static void start(struct scheduler *scheduler, struct sequence *sequence)
     scheduler->stats.running++;
 }
 
+/* A family starts half of the slots' worth at a turn. The rest of it then queues again, so that many choices of one
+ * request do not keep the next one waiting until all have run. */
+static void end_turn_of_family(struct scheduler *scheduler, const struct sequence *starting)
+{
+    if (starting->preempted || (starting->sibling + 1) % MAX(1, scheduler->executor->slots / 2))
+        return;
+    struct sequence_list rest = TAILQ_HEAD_INITIALIZER(rest);
+    struct sequence *sibling;
+    while ((sibling = TAILQ_NEXT(starting, link)) && sibling->family == starting->family) {
+        TAILQ_REMOVE(&scheduler->waiting, sibling, link);
+        TAILQ_INSERT_TAIL(&rest, sibling, link);
+        sibling->arrival = scheduler->arrivals++;
+    }
+    TAILQ_CONCAT(&scheduler->waiting, &rest, link);
+}
+
 /* One that follows another's prefill stands aside: it holds up nobody, and nobody overtakes it. */
 static void start_waiting(struct scheduler *scheduler)
 {
@@ -107,6 +123,8 @@ static void start_waiting(struct scheduler *scheduler)
         struct cache_need need = {sequence->confirmed, sequence_reuse_limit(sequence), spare_pages};
         enum cache_answer answer = cache_acquire(scheduler->cache, &sequence->lease, &sequence->path, &need);
         if (answer == CACHE_GRANTED) {
+            end_turn_of_family(scheduler, sequence);
+            next = TAILQ_NEXT(sequence, link);
             start(scheduler, sequence);
             spare_pages += may_need_a_page(sequence);
             if (first_miss)

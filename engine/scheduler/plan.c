@@ -102,9 +102,13 @@ static int share_budget(struct scheduler *scheduler, const struct step *step)
 {
     struct chunk *chunks = scheduler->chunks;
     int count = 0;
-    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence; sequence = TAILQ_NEXT(sequence, link))
+    bool streaming = step->decodes > 0; /* A stream that sits the step out waits for it all the same. */
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running); sequence;
+         sequence = TAILQ_NEXT(sequence, link)) {
+        streaming |= sequence->phase == PHASE_DECODE;
         if (sequence->phase == PHASE_PREFILL)
             chunks[count++] = (struct chunk){.sequence = sequence};
+    }
     if (!count)
         return 0;
 
@@ -112,7 +116,7 @@ static int share_budget(struct scheduler *scheduler, const struct step *step)
     struct chunk *oldest = &chunks[0];
     struct budget budget = {
         .rows = step->limits.rows - step->rows,
-        .work = step->decodes ? pace_budget(pace, oldest->sequence->computed) : INFINITY,
+        .work = streaming ? pace_budget(pace, oldest->sequence->computed) : INFINITY,
     };
     grow_chunk(pace, oldest, &budget, 0.5);
     qsort(chunks + 1, count - 1, sizeof *chunks, compare_urgency);

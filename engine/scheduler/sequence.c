@@ -120,6 +120,7 @@ struct sequence *sequence_new(const struct engine_request *request, const struct
     struct sequence *sequence = memory_new(1, sizeof *sequence);
     *sequence = (struct sequence){
         .id = request->id,
+        .family = request->id,
         .sampling = sampling_of(request, executor->vocab_size),
         .prompt_logprobs = MIN(request->prompt_logprobs, executor->vocab_size),
         .stop_tokens = memory_copy(request->stop_tokens, request->stop_token_count, sizeof(int32_t)),

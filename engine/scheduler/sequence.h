@@ -47,6 +47,8 @@ struct sequence {
 
     TAILQ_ENTRY(sequence) link;
     uint64_t arrival; /* lower is older */
+    uint64_t family;  /* the id of the first request that was submitted together with it */
+    int sibling;      /* its place among those */
     int overtaken;    /* by younger requests, while first in the queue */
     bool preempted;
     double submitted_at, started_at; /* the second is 0 until its first step */

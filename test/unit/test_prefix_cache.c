@@ -268,6 +268,33 @@ Test(prefix_cache, a_bus_that_falls_behind_holds_up_no_request)
     rig.script->transfer_polls = 0;
 }
 
+Test(prefix_cache, a_stream_that_waits_for_the_bus_still_keeps_steps_short)
+{
+    open_cache((struct script_options){.blocks = 61, .host_blocks = 400, .rows = 2048});
+    rig.seconds_per_work = 1;
+    for (int i = 0; i < 4; i++)
+        run(stranger(900, 1));
+    struct entry *stream = rig_request(&rig, PAGE_TOKENS - 20, 200);
+    while (stream->outputs < 2)
+        rig_turn(&rig);
+    struct entry *cold = stranger(40 * PAGE_TOKENS, 1);
+    for (int i = 1; i <= 4; i++)
+        entry_add_boundary(cold, i * PAGE_TOKENS);
+    rig_submit(&rig, cold);
+    while (stats().running < 2)
+        rig_turn(&rig);
+
+    rig.script->transfer_polls = 1000;
+    int steps_sat_out = 0;
+    for (int i = 0; i < 30; i++) {
+        const struct step *step = rig_turn(&rig);
+        steps_sat_out += !step->decodes;
+        cr_assert_leq(step->rows, 1 + 2 * TILE_ROWS);
+    }
+    cr_assert_gt(steps_sat_out, 0);
+    rig.script->transfer_polls = 0;
+}
+
 Test(prefix_cache, a_request_that_does_not_fit_evicts_nothing)
 {
     open_cache((struct script_options){.blocks = 40});

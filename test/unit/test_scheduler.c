@@ -124,6 +124,51 @@ Test(scheduler, beside_a_stream_steps_stay_short_and_chunks_large_on_any_card)
     }
 }
 
+Test(scheduler, a_stream_flows_while_a_long_prompt_is_scored)
+{
+    rig_open(&rig, (struct script_options){.rows = 8192, .blocks = 1024, .attention_parity = 80000});
+    rig.seconds_per_work = 24e-6;
+    struct entry *stream = rig_request(&rig, 10, 1000);
+    rig_request(&rig, 20000, 1);
+    turn_until_outputs(rig.ledger.entries[1], 1); /* The budget has grown on rows that cost less. */
+    struct entry *scored = ledger_add(&rig.ledger, 12000, 1);
+    scored->request.prompt_logprobs = 1;
+    rig_submit(&rig, scored);
+    while (!scored->ended) {
+        int before = stream->outputs;
+        rig_turn(&rig);
+        cr_assert_eq(stream->outputs, before + 1);
+    }
+    cr_assert_lt(rig.longest_beside_decodes, 0.15);
+    drain_and_close();
+}
+
+Test(scheduler, many_choices_on_few_slots_hold_up_neither_a_stream_nor_a_later_request)
+{
+    enum { CHOICES = 128, OUTPUTS = 10 };
+    rig_open(&rig, (struct script_options){.slots = 4, .snapshot_blocks = 2});
+    struct entry *stream = rig_request(&rig, 10, 2000);
+    turn_until_outputs(stream, 1);
+    struct entry *first = rig_request(&rig, 100, OUTPUTS), *last = first;
+    for (int i = 1; i < CHOICES; i++) {
+        last = ledger_fork(&rig.ledger, first, 100, 100, OUTPUTS);
+        last->sibling = i;
+        rig_submit(&rig, last);
+    }
+    turn_until_outputs(first, 2);
+
+    struct entry *later = rig_request(&rig, 10, 1);
+    int turns = 0;
+    for (int before = stream->outputs; !later->ended; turns++) {
+        cr_assert_eq(stream->outputs, before + turns);
+        rig_turn(&rig);
+    }
+    cr_assert_lt(turns, 3 * OUTPUTS);
+    turn_until_outputs(last, OUTPUTS);
+    cr_assert_lt(stream->outputs, CHOICES * (OUTPUTS + 3) / 3, "the choices keep the other slots busy");
+    drain_and_close();
+}
+
 Test(scheduler, a_device_too_slow_for_the_target_still_prefills_a_tile_a_step)
 {
     rig_open(&rig, (struct script_options){0});

@@ -88,6 +88,8 @@ static void submit_random_request(struct rig *rig, struct dice *dice)
         position = roll(dice, position, prompt_len);
         entry_add_boundary(entry, position);
     }
+    if (entry->request.id && one_in(dice, 3))
+        entry->sibling = rig->ledger.entries[entry->request.id - 1]->sibling + 1;
     if (one_in(dice, 10))
         entry->request.cache_salt = "other";
     if (one_in(dice, 3))

@@ -8,6 +8,7 @@ struct entry {
     int32_t *tokens;               /* the prompt, then the output */
     int32_t stop_token;            /* see entry_stop_at() */
     int boundaries[4];             /* see entry_add_boundary() */
+    int sibling;                   /* how many of the entries just before it count as submitted with it */
     int cached_tokens;
     int outputs, prompt_scores;
 

@@ -6,6 +6,7 @@
 enum { MOST_TURNS = 1000000 };
 
 static const double FIXED_STEP_SECONDS = 0.008;
+static const double SCORING_WORK = 0.5; /* of a prompt token: the head is largest beside the layers on the 0.8B */
 
 void rig_open(struct rig *rig, struct script_options options)
 {
@@ -31,6 +32,8 @@ void rig_submit(struct rig *rig, const struct entry *entry)
     struct sequence *sequence = sequence_new(&entry->request, &rig->script->executor, &err);
     if (!sequence)
         cr_assert_fail("%s", err.message);
+    sequence->family = entry->request.id - entry->sibling;
+    sequence->sibling = entry->sibling;
     scheduler_add(rig->scheduler, sequence);
 }
 
@@ -49,7 +52,7 @@ static double step_seconds(const struct rig *rig, const struct step *step)
         work +=
             segment->rows * (1 + (segment->position + segment->rows / 2.0) / rig->script->executor.attention_parity);
     }
-    return FIXED_STEP_SECONDS + work * rig->seconds_per_work;
+    return FIXED_STEP_SECONDS + (work + step->prompt_query_count * SCORING_WORK) * rig->seconds_per_work;
 }
 
 static void complete_step(struct rig *rig)

@@ -6,11 +6,7 @@
 #include "test/kernels/script.h"
 #include "test/kernels/timing.h"
 
-enum { DIM = ATTENTION_HEAD_DIM, PUBLISHED_MAX_PAGES = 262144 / PAGE_TOKENS, SEED_QUERY_NORM = 1, SEED_KEY_NORM };
-
-/* Rounding queries and keys to BF16 moves each weight by 0.0024 times the scores' spread, which reaches 4 here. */
-static const struct measure prefill_output = {"prefill", "sequence", "position", 0.012, 0.04};
-static const struct measure decode_output = {"decode", "sequence", "position", 0.012, 0.04};
+enum { DIM = ATTENTION_HEAD_DIM, SEED_QUERY_NORM = 1, SEED_KEY_NORM };
 
 int attention_in_columns(const struct script *script)
 {
@@ -83,7 +79,6 @@ void check_attention(struct stage *stage, const struct kernel_case *self)
     play_run(&play, &(struct mixer){
                         .in_columns = attention_in_columns(script),
                         .out_columns = script->heads * DIM,
-                        .measures = {[SEGMENT_DECODE] = &decode_output, [SEGMENT_PREFILL] = &prefill_output},
                         .make_input = attention_make_input,
                         .enqueue = enqueue,
                         .layer = &args,
@@ -113,24 +108,6 @@ static void enqueue_in_turn(struct stage *stage, const void *context, int call)
     enqueue(stage, &args, args.batch->decodes ? SEGMENT_DECODE : SEGMENT_PREFILL, &rotation->out, &rotation->in);
 }
 
-static struct draft *begin_load(struct stage *stage, const struct mixer_load *load, int pages)
-{
-    struct draft *draft = draft_new(stage, load->streams, PUBLISHED_MAX_PAGES, 1);
-    struct cursor cursors[STAGE_MAX_SEGMENTS];
-    for (int slot = 0; slot < load->streams; slot++) {
-        cursors[slot] = (struct cursor){load->context, load->context, 0};
-        for (int page = 0; page < pages; page++)
-            draft_add_page(draft, (struct page_update){slot, page, page * load->streams + slot});
-        if (load->prefill_rows)
-            draft_add_prefill(draft, slot, load->context, load->prefill_rows, true);
-        else
-            draft_add_decode(draft, slot);
-    }
-    draft_set_cursors(stage, draft, cursors);
-    draft_begin(stage, draft);
-    return draft;
-}
-
 void time_attention(struct stage *stage, const struct kernel_case *self)
 {
     static const struct script heads = {.heads = 16, .shared_heads = 4};
@@ -140,7 +117,7 @@ void time_attention(struct stage *stage, const struct kernel_case *self)
     int tokens = load->context + stream_rows, pages = round_up(tokens, PAGE_TOKENS) / PAGE_TOKENS;
     size_t share = share_bytes(stage, &heads);
 
-    struct draft *draft = begin_load(stage, load, pages);
+    struct draft *draft = load_begin(stage, load, pages, 0);
     struct rotation rotation = {
         .args = layer_new(stage, &heads, draft),
         .in = table_noise(stage, format, rows, attention_in_columns(&heads), 2),

@@ -16,9 +16,7 @@ enum {
     SEED_NORM,
 };
 
-/* A chunked prefill rounds about ten intermediate values to BF16, at 0.0017 each. */
-static const struct measure prefill_output = {"prefill", "sequence", "position", 0.012, 0.04};
-static const struct measure decode_output = {"decode", "sequence", "position", 0.012, 0.04};
+/* It is rounded as often as a prefill's output. */
 static const struct measure final_state = {"state", "sequence", "head", 0.012, 0.04};
 
 static int conv_channels(const struct script *script)
@@ -222,7 +220,6 @@ void check_deltanet(struct stage *stage, const struct kernel_case *self)
     play_run(&play, &(struct mixer){
                         .in_columns = deltanet_in_columns(script),
                         .out_columns = script->heads * DIM,
-                        .measures = {[SEGMENT_DECODE] = &decode_output, [SEGMENT_PREFILL] = &prefill_output},
                         .make_input = deltanet_make_input,
                         .enqueue = enqueue,
                         .after_step = check_snapshots,
@@ -253,22 +250,6 @@ static void enqueue_in_turn(struct stage *stage, const void *context, int call)
     enqueue(stage, &args, args.batch->decodes ? SEGMENT_DECODE : SEGMENT_PREFILL, &rotation->out, &rotation->in);
 }
 
-static struct draft *begin_load(struct stage *stage, const struct mixer_load *load, int phase)
-{
-    struct draft *draft = draft_new(stage, load->streams, 1, 1);
-    struct cursor cursors[STAGE_MAX_SEGMENTS];
-    for (int slot = 0; slot < load->streams; slot++) {
-        cursors[slot] = (struct cursor){load->context, load->context - 1 - (slot + phase) % LOG_FOLD, 0};
-        if (load->prefill_rows)
-            draft_add_prefill(draft, slot, load->context, load->prefill_rows, true);
-        else
-            draft_add_decode(draft, slot);
-    }
-    draft_set_cursors(stage, draft, cursors);
-    draft_begin(stage, draft);
-    return draft;
-}
-
 void time_deltanet(struct stage *stage, const struct kernel_case *self)
 {
     static const struct script heads = {.heads = 32, .shared_heads = 16};
@@ -292,7 +273,7 @@ void time_deltanet(struct stage *stage, const struct kernel_case *self)
     stage->ops->fill_random(stage->device, args->logs, FORMAT_F32, slots * heads.heads * LOG_FLOATS, 2, 0, small);
     stage->ops->fill_random(stage->device, args->conv_rows, format, slots * CONV_RING * conv_channels(&heads), 3, 0, 1);
     for (int phase = 0; phase < LOG_FOLD; phase++)
-        rotation.drafts[phase] = begin_load(stage, load, phase);
+        rotation.drafts[phase] = load_begin(stage, load, 0, phase);
 
     double row_bytes = (double)format_bytes(format) * (rotation.in.columns + rotation.out.columns);
     double bytes = rows * row_bytes + (double)state_bytes * (load->prefill_rows ? 1 : 1 + 1.0 / LOG_FOLD);

@@ -12,7 +12,13 @@ enum {
     RESTARTED_IDS = 1000,
     PADDING_ID = -1,
     PARALLEL_ROWS = 256,
+    PUBLISHED_MAX_PAGES = 262144 / PAGE_TOKENS,
 };
+
+/* A chunked DeltaNet prefill rounds about ten intermediate values to BF16, at 0.0017 each. In attention, rounding
+ * queries and keys moves each weight by 0.0024 times the scores' spread, which reaches 4 here. */
+static const struct measure prefill_output = {"prefill", "sequence", "position", 0.012, 0.04};
+static const struct measure decode_output = {"decode", "sequence", "position", 0.012, 0.04};
 
 /* The buffers of a move, and the graph that its repeats replay. */
 struct scene {
@@ -162,12 +168,12 @@ static void run_step(struct play *play, const struct mixer *mixer, const struct 
             stage->ops->graph_launch(stage->device, scene->graph);
         else
             mixer->enqueue(stage, mixer->layer, SEGMENT_DECODE, &scene->out, &scene->in);
-        table_record(stage, &scene->out, mixer->measures[SEGMENT_DECODE], spans, batch->decodes);
+        table_record(stage, &scene->out, &decode_output, spans, batch->decodes);
     }
     if (batch->tile_count) {
         table_poison(stage, &scene->out);
         mixer->enqueue(stage, mixer->layer, SEGMENT_PREFILL, &scene->out, &scene->in);
-        table_record(stage, &scene->out, mixer->measures[SEGMENT_PREFILL], spans + batch->decodes,
+        table_record(stage, &scene->out, &prefill_output, spans + batch->decodes,
                      batch->segment_count - batch->decodes);
     }
     if (mixer->after_step)
@@ -204,4 +210,22 @@ void play_run(struct play *play, const struct mixer *mixer)
     const struct move *moves = play->script->moves;
     for (int i = 0; i < SCRIPT_MAX_MOVES && move_rows(&moves[i]) && stage_wait(play->stage); i++)
         run_move(play, mixer, &moves[i]);
+}
+
+struct draft *load_begin(struct stage *stage, const struct mixer_load *load, int pages, int phase)
+{
+    struct draft *draft = draft_new(stage, load->streams, PUBLISHED_MAX_PAGES, 1);
+    struct cursor cursors[STAGE_MAX_SEGMENTS];
+    for (int slot = 0; slot < load->streams; slot++) {
+        cursors[slot] = (struct cursor){load->context, load->context - 1 - (slot + phase) % LOG_FOLD, 0};
+        for (int page = 0; page < pages; page++)
+            draft_add_page(draft, (struct page_update){slot, page, page * load->streams + slot});
+        if (load->prefill_rows)
+            draft_add_prefill(draft, slot, load->context, load->prefill_rows, true);
+        else
+            draft_add_decode(draft, slot);
+    }
+    draft_set_cursors(stage, draft, cursors);
+    draft_begin(stage, draft);
+    return draft;
 }

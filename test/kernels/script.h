@@ -3,6 +3,7 @@
  * One thread. */
 #pragma once
 
+#include "test/kernels/cases.h"
 #include "test/kernels/draft.h"
 
 enum { MOVE_MAX_PREFILLS = 6, SCRIPT_MAX_MOVES = 10, SCRIPT_MAX_SEQUENCES = 130 };
@@ -53,7 +54,6 @@ struct play {
 /* The layer under a script. */
 struct mixer {
     int in_columns, out_columns;
-    const struct measure *measures[2]; /* by enum segment_kind; a place is a sequence's id and a position */
     void (*make_input)(const struct script *script, float *row, int sequence, int position);
     void (*enqueue)(struct stage *stage, const void *layer, enum segment_kind kind, const struct table *out,
                     const struct table *in);
@@ -69,6 +69,9 @@ void play_set_cursors(const struct play *play);
 /* The block that is given out `order`th. Those from most_blocks_given on are never used. */
 int play_block(const struct play *play, int order);
 void play_close(struct play *play);
+
+/* A step of the load, to be timed. Each stream has `pages`, and a count of pending updates that goes with `phase`. */
+struct draft *load_begin(struct stage *stage, const struct mixer_load *load, int pages, int phase);
 
 /* Fills a row with the random input of a token. */
 void script_random_input(float *row, int columns, int sequence, int position);

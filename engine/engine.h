@@ -13,11 +13,14 @@ struct grammar;
 
 enum device_choice { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU };
 
+enum { ENGINE_MAX_SEQS = 1 << 12, ENGINE_MAX_BATCHED_TOKENS = 1 << 17 };
+
 /* A zero leaves the choice to the engine. */
 struct engine_options {
     const char *folder; /* a checkpoint; NULL with `shape` */
     const char *shape;  /* a published model's name, to run its shape on seeded weights with no files */
     bool dummy_weights; /* read only the folder's config, and seed the weights */
+    int tokenizer_size; /* its largest id + 1; a model with a smaller vocabulary is refused */
     enum device_choice device;
     int max_model_len;
     int max_num_seqs;
@@ -159,7 +162,7 @@ const struct engine_info *engine_info(const struct engine *engine);
 
 /* Refuses an empty or overlong prompt, a token outside the vocabulary, and anything once the engine has stopped. */
 bool engine_submit(struct engine *engine, const struct engine_request *request, struct error *err);
-/* All or none, and before the same step. */
+/* All or none, and before the same step. Where they cannot all run at once, they take turns with later requests. */
 bool engine_submit_together(struct engine *engine, const struct engine_request *requests, int count, struct error *err);
 /* Harmless if the request has ended. */
 void engine_cancel(struct engine *engine, uint64_t id);

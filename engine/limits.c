@@ -60,23 +60,6 @@ static void trial_free(struct trial *trial)
     free(trial);
 }
 
-static struct workload workload_of(const struct config *config, int rows)
-{
-    return (struct workload){
-        .rows = rows,
-        .segments = 1,
-        .tiles = howmany(rows, TILE_ROWS),
-        .logit_rows = 1,
-        .hidden = config->hidden,
-        .ffn = config->ffn,
-        .key_heads = config->key_heads,
-        .value_heads = config->value_heads,
-        .query_heads = config->query_heads,
-        .kv_heads = config->kv_heads,
-        .vocab_size = config->vocab_size,
-    };
-}
-
 static bool time_round(const struct trial *trial, int passes, double *pass_seconds, struct error *err)
 {
     if (!backend_drain(&trial->backend, FENCE, err))
@@ -112,7 +95,7 @@ static bool measure_read_rate(struct trial *trial, double *rate, struct error *e
     const struct backend *backend = &trial->backend;
     size_t wanted = backend_is_host(backend) ? HOST_READ_MEBIBYTES : GPU_READ_MEBIBYTES;
     size_t bytes = MIN(wanted, 1 + free_bytes(backend) / 2 / MEBIBYTE) * MEBIBYTE;
-    struct workload workload = workload_of(&trial->config, 1);
+    struct workload workload = config_workload(&trial->config, 1);
     if (!trial_allocate(trial, &workload, bytes, err))
         return false;
     backend->ops->fill_random(backend->device, trial->memory, FORMAT_F32, bytes / sizeof(float), SEED, -1, 1);
@@ -201,7 +184,7 @@ static bool load_layers(struct trial *trial, struct error *err)
     const struct backend *backend = &trial->backend;
     enum format format = backend->ops->activation_format;
     struct weight_source source = seeded_source(trial);
-    struct workload workload = workload_of(&trial->config, trial->tokens);
+    struct workload workload = config_workload(&trial->config, trial->tokens);
     size_t values = (size_t)trial->tokens * widest_side(&trial->config), weight_bytes;
     size_t row_bytes = roundup(values * format_bytes(format), REGION_ALIGNMENT);
     if (!weights_measure(&source, backend->ops, &weight_bytes, err) ||

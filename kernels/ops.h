@@ -15,8 +15,8 @@
 enum {
     ATTENTION_HEAD_DIM = 256,
     ROTARY_DIM = 64,
-    MAX_QUERY_GROUP = 16, /* query heads that share a KV head */
-    MAX_NORM_COLUMNS = 8192,
+    MAX_QUERY_GROUP = 16,    /* query heads that share a KV head */
+    MAX_NORM_COLUMNS = 8192, /* the widest row that the CUDA norm holds in registers */
     DELTANET_HEAD_DIM = 128,
     CONV_WIDTH = 4,
     CONV_RING = 16, /* pre-conv rows that a slot keeps; position p is at p % CONV_RING */

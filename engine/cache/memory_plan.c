@@ -8,8 +8,6 @@
 #include "engine/model/region.h"
 
 enum {
-    MAX_SLOTS = 1 << 12,
-    MAX_ROWS = 1 << 17,
     MAX_BLOCKS = 1 << 24, /* of each tier */
     LEAST_DEFAULT_ROWS = 512,
     LEAST_CAPTURES = 8,        /* in a step */
@@ -57,23 +55,6 @@ static struct capacity capacity_for(const struct plan_request *request, int slot
     };
 }
 
-static struct workload workload_for(const struct config *config, const struct capacity *capacity)
-{
-    return (struct workload){
-        .rows = capacity->limits.rows,
-        .segments = capacity->limits.segments,
-        .tiles = step_count_most(&capacity->limits).tiles,
-        .logit_rows = capacity->logit_rows,
-        .hidden = config->hidden,
-        .ffn = config->ffn,
-        .key_heads = config->key_heads,
-        .value_heads = config->value_heads,
-        .query_heads = config->query_heads,
-        .kv_heads = config->kv_heads,
-        .vocab_size = config->vocab_size,
-    };
-}
-
 /* All but the blocks. */
 static struct memory_plan draft(const struct plan_request *request, int slots, int rows, int context_len)
 {
@@ -84,7 +65,10 @@ static struct memory_plan draft(const struct plan_request *request, int slots, i
         .capacity = capacity_for(request, slots, rows, context_len),
         .weight_bytes = request->weight_bytes,
     };
-    plan.workload = workload_for(config, &plan.capacity);
+    plan.workload = config_workload(config, rows);
+    plan.workload.segments = slots;
+    plan.workload.tiles = step_count_most(&plan.capacity.limits).tiles;
+    plan.workload.logit_rows = plan.capacity.logit_rows;
     plan.workspace_bytes = request->workspace_bytes(request->device, &plan.workload);
     plan.buffer_bytes = buffers_place(&(struct buffers){0}, NULL, config, &plan.capacity);
     plan.state_bytes = config_count_layers(config, LAYER_DELTANET) *
@@ -164,10 +148,11 @@ static bool check_options(const struct engine_options *options, const struct con
 {
     if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
         return error_set(err, ERROR_INVALID, "--gpu-memory-utilization must be above 0 and at most 1");
-    if (options->max_num_seqs < 0 || options->max_num_seqs > MAX_SLOTS)
-        return error_set(err, ERROR_INVALID, "--max-num-seqs must be from 1 to %d", MAX_SLOTS);
-    if (options->max_num_batched_tokens < 0 || options->max_num_batched_tokens > MAX_ROWS)
-        return error_set(err, ERROR_INVALID, "--max-num-batched-tokens must be from 1 to %d", MAX_ROWS);
+    if (options->max_num_seqs < 0 || options->max_num_seqs > ENGINE_MAX_SEQS)
+        return error_set(err, ERROR_INVALID, "--max-num-seqs must be from 1 to %d", ENGINE_MAX_SEQS);
+    if (options->max_num_batched_tokens < 0 || options->max_num_batched_tokens > ENGINE_MAX_BATCHED_TOKENS)
+        return error_set(err, ERROR_INVALID, "--max-num-batched-tokens must be from 1 to %d",
+                         ENGINE_MAX_BATCHED_TOKENS);
     if (options->max_num_batched_tokens && options->max_num_batched_tokens < options->max_num_seqs)
         return error_set(err, ERROR_INVALID,
                          "each sequence needs a token in every step; raise --max-num-batched-tokens to %d or lower "

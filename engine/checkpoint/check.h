@@ -3,5 +3,5 @@
 
 #include "engine/base/error.h"
 
-/* Refuses what the engine would refuse for its config.json, and a path that is no folder. */
+/* Refuses what the engine would refuse for its config.json, a path that is no folder, and broken links. */
 bool checkpoint_check(const char *folder, struct error *err);

@@ -3,12 +3,12 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
+#include <sys/param.h>
 
 #include "engine/base/json.h"
 #include "engine/base/memory.h"
 #include "engine/checkpoint/check.h"
+#include "engine/checkpoint/folder.h"
 
 /* Far above any real model, and low enough that no size computed from them overflows. */
 enum { MAX_WIDTH = 1 << 16, MAX_FFN = 1 << 18, MAX_VOCAB = 1 << 22, MAX_HEADS = 512, MAX_POSITIONS = 1 << 24 };
@@ -119,9 +119,9 @@ static bool read_sizes(struct config *config, const cJSON *text, struct error *e
 
 static bool check_sizes(const struct config *config, struct error *err)
 {
-    if (config->hidden > CONFIG_MAX_HIDDEN)
+    if (config->hidden > MAX_NORM_COLUMNS)
         return error_set(err, ERROR_UNSUPPORTED, "hidden_size is %d, and at most %d is supported", config->hidden,
-                         CONFIG_MAX_HIDDEN);
+                         MAX_NORM_COLUMNS);
     if (config->hidden % CONFIG_WIDTH_MULTIPLE || config->ffn % CONFIG_WIDTH_MULTIPLE)
         return error_set(err, ERROR_UNSUPPORTED, "hidden_size (%d) and intermediate_size (%d) must be multiples of %d",
                          config->hidden, config->ffn, CONFIG_WIDTH_MULTIPLE);
@@ -232,21 +232,9 @@ bool config_from_json(struct config *config, const cJSON *root, struct error *er
            read_layers(config, text, err) && read_rope(config, text, err) && read_options(config, root, text, err);
 }
 
-static bool check_is_folder(const char *folder, struct error *err)
-{
-    const char *extension = strrchr(folder, '.');
-    if (extension && strcasecmp(extension, ".gguf") == 0)
-        return error_set(err, ERROR_UNSUPPORTED, "%s: GGUF files are not supported yet; use a safetensors checkpoint",
-                         folder);
-    struct stat status;
-    if (stat(folder, &status) == 0 && !S_ISDIR(status.st_mode))
-        return error_set(err, ERROR_INVALID, "%s is a file; name the checkpoint's folder", folder);
-    return true;
-}
-
 bool config_read(struct config *config, const char *folder, struct error *err)
 {
-    if (!check_is_folder(folder, err))
+    if (!folder_check(folder, err))
         return false;
     char *path = string_format("%s/config.json", folder);
     cJSON *root = json_parse_file(path, err);
@@ -260,6 +248,23 @@ bool checkpoint_check(const char *folder, struct error *err)
 {
     struct config config;
     return config_read(&config, folder, err);
+}
+
+struct workload config_workload(const struct config *config, int rows)
+{
+    return (struct workload){
+        .rows = rows,
+        .segments = 1,
+        .tiles = howmany(rows, TILE_ROWS),
+        .logit_rows = 1,
+        .hidden = config->hidden,
+        .ffn = config->ffn,
+        .key_heads = config->key_heads,
+        .value_heads = config->value_heads,
+        .query_heads = config->query_heads,
+        .kv_heads = config->kv_heads,
+        .vocab_size = config->vocab_size,
+    };
 }
 
 double config_attention_parity(const struct config *config)

@@ -8,7 +8,6 @@
 
 enum {
     CONFIG_MAX_LAYERS = 256,
-    CONFIG_MAX_HIDDEN = 8192,  /* the widest row that the CUDA norm holds in registers */
     CONFIG_WIDTH_MULTIPLE = 8, /* of the columns of every matrix */
 };
 
@@ -66,5 +65,7 @@ static inline int config_attention_inputs(const struct config *config)
     return 2 * (config->query_heads + config->kv_heads) * ATTENTION_HEAD_DIM;
 }
 
+/* What a device is given by steps of up to `rows`, with one prefill and one row of logits. */
+struct workload config_workload(const struct config *config, int rows);
 /* The position at which a prefill row's attention takes as long as its matmuls. */
 double config_attention_parity(const struct config *config);

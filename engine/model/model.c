@@ -112,6 +112,11 @@ static bool with_checkpoint(struct model *model, const struct engine_options *op
     struct config config;
     if (!(options->shape ? config_published(&config, options->shape, err) : config_read(&config, options->folder, err)))
         return false;
+    if (options->tokenizer_size > config.vocab_size)
+        return error_set(err, ERROR_INVALID,
+                         "tokenizer.json has ids up to %d, but vocab_size in config.json is %d; they are not of the "
+                         "same model",
+                         options->tokenizer_size - 1, config.vocab_size);
 
     bool seeded = options->shape || options->dummy_weights;
     struct safetensors *files = seeded ? NULL : safetensors_open(options->folder, err);

@@ -162,6 +162,24 @@ Test(config, errors_name_the_file, .fini = model_folder_remove)
     assert_mentions(&err, "GGUF files are not supported yet");
 }
 
+Test(config, a_broken_link_to_a_models_file_is_refused_by_name, .fini = model_folder_remove)
+{
+    static const char *const names[] = {"generation_config.json", "chat_template.jinja", "model.safetensors"};
+    const char *folder = model_folder_new();
+    struct config config;
+    struct error err = {0};
+    cr_assert_eq(symlink("../blobs/gone", model_folder_path("README.md")), 0);
+    cr_assert_eq(symlink("config.json", model_folder_path("linked.json")), 0);
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        cr_assert(config_read(&config, folder, &err), "%s", err.message);
+        cr_assert_eq(symlink("../blobs/gone", model_folder_path(names[i])), 0);
+        cr_assert_not(config_read(&config, folder, &err));
+        assert_mentions(&err, names[i]);
+        assert_mentions(&err, "broken link to ../blobs/gone");
+        unlink(model_folder_path(names[i]));
+    }
+}
+
 Test(config, published_shapes_go_by_three_spellings)
 {
     static const char *const names[] = {"4B", "4b", "Qwen3.5-4B", "Qwen/Qwen3.5-4B"};

@@ -163,7 +163,7 @@ static struct error late_step_error(struct queued_device fault)
     return err;
 }
 
-Test(runner, a_stuck_device_fails_at_the_deadline)
+Test(runner, a_stuck_device_fails_at_the_deadline_and_closing_does_not_wait_for_it)
 {
     struct error err = late_step_error((struct queued_device){.stuck = true});
     assert_mentions(&err, "deadline");
@@ -199,6 +199,17 @@ Test(runner, a_bad_checkpoint_is_refused_before_any_allocation)
     cr_assert_null(runner_open_on(queued_ops(), &(struct engine_options){.folder = folder}, &err));
     assert_mentions(&err, "model.safetensors: tensor model.layers.3.mlp.down_proj.weight is missing");
     cr_assert_eq(queued_device.allocations, 0);
+}
+
+Test(runner, a_tokenizer_larger_than_the_vocabulary_is_refused)
+{
+    struct engine_options options = run_options(folder);
+    options.tokenizer_size = SMALL_VOCAB + 1;
+    struct error err = {0};
+    cr_assert_null(runner_open_on(&cpu_ops, &options, &err));
+    assert_mentions(&err, "ids up to 101, but vocab_size in config.json is 101");
+    options.tokenizer_size = SMALL_VOCAB;
+    runner_close(run_open(&cpu_ops, options));
 }
 
 /* No CUDA library lies beside the unit tests. */

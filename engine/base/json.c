@@ -21,6 +21,12 @@ const char *json_get_string(const cJSON *object, const char *key)
     return cJSON_GetStringValue(json_get(object, key));
 }
 
+bool json_has_text(const cJSON *object, const char *key, const char *text)
+{
+    const char *given = json_get_string(object, key);
+    return given && strcmp(given, text) == 0;
+}
+
 static bool is_int64(double value)
 {
     return value == floor(value) && value >= -0x1p63 && value < 0x1p63;

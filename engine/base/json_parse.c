@@ -12,6 +12,7 @@
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 enum { HIGH_SURROGATES = 0xD800, LOW_SURROGATES = 0xDC00, SURROGATE_MASK = 0xFC00, UNIT_ESCAPE_BYTES = 6 };
+enum { FIRST_FOUR_BYTE_LEAD = 0xF0 };
 
 struct scan {
     const char *text;
@@ -123,14 +124,28 @@ static bool scan_escape(struct scan *scan)
     return true;
 }
 
+/* A client that cuts its text by bytes leaves the first `span` of four. Other faults mean another encoding. */
+static bool scan_cut_emoji(struct scan *scan, size_t span)
+{
+    size_t start = scan->at;
+    if (span < 2 || (uint8_t)scan->text[start] < FIRST_FOUR_BYTE_LEAD)
+        return fail(scan, "a string is not UTF-8");
+    scan->at += span;
+    rewrite(scan, start, "\\uFFFD");
+    return true;
+}
+
 /* From just after the opening quote. */
 static bool scan_string(struct scan *scan)
 {
     while (scan->at < scan->length) {
         int32_t character;
         size_t span = utf8_decode(scan->text + scan->at, scan->length - scan->at, &character);
-        if (character < 0)
-            return fail(scan, "a string is not UTF-8");
+        if (character < 0) {
+            if (!scan_cut_emoji(scan, span))
+                return false;
+            continue;
+        }
         if (character < ' ')
             return fail(scan, "unescaped control character in a string");
         if (character != '\\')

@@ -113,26 +113,26 @@ static void print_escape(struct buffer *out, char byte)
         buffer_printf(out, "\\u%04x", byte);
 }
 
-static bool is_held_nul(const char *held)
+void json_print_characters(struct buffer *out, const char *bytes, size_t length)
 {
-    return held[0] == JSON_HELD_NUL[0] && held[1] == JSON_HELD_NUL[1];
+    for (const char *end = bytes + length; bytes < end;) {
+        const char *plain = bytes;
+        while (bytes < end && !needs_escape(*bytes))
+            bytes++;
+        utf8_append_repaired(out, plain, (size_t)(bytes - plain));
+        if (bytes < end)
+            print_escape(out, *bytes++);
+    }
 }
 
 static void print_string(struct buffer *out, const char *held)
 {
     buffer_append_byte(out, '"');
-    while (*held) {
-        const char *plain = held;
-        while (!needs_escape(*held) && !is_held_nul(held))
-            held++;
-        utf8_append_repaired(out, plain, (size_t)(held - plain));
-        if (is_held_nul(held)) {
-            print_escape(out, '\0');
-            held += strlen(JSON_HELD_NUL);
-        } else if (*held) {
-            print_escape(out, *held++);
-        }
+    for (const char *nul; (nul = strstr(held, JSON_HELD_NUL)); held = nul + strlen(JSON_HELD_NUL)) {
+        json_print_characters(out, held, (size_t)(nul - held));
+        print_escape(out, '\0');
     }
+    json_print_characters(out, held, strlen(held));
     buffer_append_byte(out, '"');
 }
 

@@ -5,15 +5,9 @@
 #include "engine/base/memory.h"
 #include "engine/tokenizer/load_model.h"
 
-static bool has_text(const cJSON *object, const char *key, const char *expected)
-{
-    const char *text = json_get_string(object, key);
-    return text && strcmp(text, expected) == 0;
-}
-
 static bool has_type(const cJSON *component, const char *type)
 {
-    return has_text(component, "type", type);
+    return json_has_text(component, "type", type);
 }
 
 static bool refuse(const char *role, const cJSON *component, const char *implemented, struct error *err)
@@ -28,7 +22,8 @@ static bool require_off(const cJSON *component, const char *role, const char *co
 {
     for (; *options; options++) {
         const cJSON *value = json_get(component, *options);
-        if (value && !cJSON_IsFalse(value) && cJSON_GetNumberValue(value) != 0 && !has_text(component, *options, ""))
+        if (value && !cJSON_IsFalse(value) && cJSON_GetNumberValue(value) != 0 &&
+            !json_has_text(component, *options, ""))
             return error_set(err, ERROR_UNSUPPORTED, "%s option \"%s\" is not supported", role, *options);
     }
     return true;
@@ -43,7 +38,7 @@ static bool load_normalizer(struct tokenizer *tokenizer, const cJSON *normalizer
 static bool load_split(struct tokenizer *tokenizer, const cJSON *split, struct error *err)
 {
     const char *pattern = json_get_string(json_get(split, "pattern"), "Regex");
-    if (!pattern || !has_text(split, "behavior", "Isolated"))
+    if (!pattern || !json_has_text(split, "behavior", "Isolated"))
         return error_set(err, ERROR_UNSUPPORTED, "Split is supported only with a Regex pattern and behavior Isolated");
     if (!require_off(split, "Split", (const char *[]){"invert", NULL}, err))
         return false;

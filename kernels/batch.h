@@ -8,6 +8,9 @@ enum {
     PAGE_TOKENS = 64, /* of one KV page */
     TILE_ROWS = 64,   /* at most, of one prefill tile */
     MAX_TOP_LOGPROBS = 20,
+    MAX_BIASES = 2048, /* of one draw */
+    MASK_WORD_BITS = 32,
+    NO_MASK = -1,
     NO_SLOT = -1,
     NO_LOGPROBS = -1,
     NO_TOKEN = -1,
@@ -15,8 +18,10 @@ enum {
 };
 
 /* In this order:
+ * - a draw_rule strikes out some tokens, and adds its biases to others;
  * - a logit of a token in the prompt or the output is divided by repetition_penalty (multiplied, if negative), and
  *   one of a token that is n > 0 times in the output loses presence_penalty + n * frequency_penalty;
+ * - a logit that overflowed in those two is the largest finite number of its sign;
  * - temperature 0 takes the largest logit, and the lowest id among equals;
  * - min_p keeps logits of at least largest + temperature * ln(min_p);
  * - top_k keeps a token if fewer than k logits are larger;
@@ -29,6 +34,18 @@ struct sampling {
     float top_p, min_p;
     float presence_penalty, frequency_penalty, repetition_penalty;
     int32_t logprobs; /* how many of the likeliest tokens to list, or NO_LOGPROBS */
+};
+
+struct bias {
+    int32_t token;
+    float value; /* minus infinity strikes the token out */
+};
+
+/* What narrows or tilts one draw. Rules come after their step's forward half, so they may
+ * depend on the draws of the step before. */
+struct draw_rule {
+    int32_t mask;                   /* which of the step's masks, or NO_MASK; it has a bit set for each token allowed */
+    int32_t first_bias, bias_count; /* among the step's biases, by ascending token */
 };
 
 enum segment_kind { SEGMENT_DECODE, SEGMENT_PREFILL };

@@ -6,6 +6,7 @@
  * activations are packed unless they have a stride, and every row starts on a multiple of 16 bytes. */
 #pragma once
 
+#include <float.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -68,12 +69,56 @@ EVERYWHERE bool sampling_has_penalties(const struct sampling *sampling)
     return sampling->presence_penalty != 0 || sampling->frequency_penalty != 0 || sampling->repetition_penalty != 1;
 }
 
+EVERYWHERE float logit_saturate(float logit)
+{
+    return fmaxf(fminf(logit, FLT_MAX), -FLT_MAX);
+}
+
 EVERYWHERE float sampling_penalise(const struct sampling *sampling, float logit, int32_t history)
 {
     int32_t count = history & ~HISTORY_IN_PROMPT;
     if (history)
         logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
-    return count ? logit - sampling->presence_penalty - (float)count * sampling->frequency_penalty : logit;
+    if (count)
+        logit = logit - sampling->presence_penalty - (float)count * sampling->frequency_penalty;
+    return history ? logit_saturate(logit) : logit;
+}
+
+EVERYWHERE int mask_words(int vocab_size)
+{
+    return (vocab_size + MASK_WORD_BITS - 1) / MASK_WORD_BITS;
+}
+
+/* NULL allows all. */
+EVERYWHERE bool mask_allows(const uint32_t *mask, int token)
+{
+    return !mask || (mask[token / MASK_WORD_BITS] >> token % MASK_WORD_BITS & 1);
+}
+
+/* A step's rules, with what they refer to. */
+struct rulebook {
+    struct draw_rule *rules; /* [draws]; NULL leaves all draws free */
+    struct bias *biases;
+    uint32_t *masks; /* [any, mask_words] */
+    int mask_words;
+};
+
+/* A finite logit under the rule: minus infinity if the token is struck out, and else finite. */
+EVERYWHERE float rule_apply(const struct rulebook *book, struct draw_rule rule, int token, float logit)
+{
+    if (rule.mask != NO_MASK && !mask_allows(book->masks + (size_t)rule.mask * book->mask_words, token))
+        return -INFINITY;
+    for (int low = rule.first_bias, high = low + rule.bias_count; low < high;) {
+        int middle = (low + high) / 2;
+        struct bias bias = book->biases[middle];
+        if (bias.token == token)
+            return bias.value == -INFINITY ? -INFINITY : logit_saturate(logit + bias.value);
+        if (bias.token < token)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return logit;
 }
 
 /* The snapshots that a step names. Each is a run of bytes laid over a list of arena blocks. A block is a multiple of
@@ -197,10 +242,11 @@ struct select_args {
  * counts the token in the history of those with penalties. */
 struct sample_args {
     const struct batch *batch;
-    int32_t *tokens; /* [draws]; NO_TOKEN for padding, and where a logit is not finite (the cursor gets 0) */
+    int32_t *tokens; /* [draws]; NO_TOKEN for padding, a logit not finite or no token left (cursor gets 0) */
     struct score_query *queries; /* [draws]: the token, where its segment asks for log-probabilities */
-    const float *logits;         /* [draws, stride] */
+    const float *logits;         /* [draws, stride]; one that is struck out must be finite too */
     int stride;
+    struct rulebook rulebook;
 };
 
 struct score_args {

@@ -13,19 +13,26 @@ struct pool {
     struct candidate best;
 };
 
-/* False if a logit is not finite. `history` is NULL without penalties. */
-static bool gather(struct pool *pool, const float *logits, const struct sampling *sampling, const int32_t *history)
+/* False if a logit is not finite, or no token is left. `history` is NULL without penalties. */
+static bool gather(struct pool *pool, const struct sample_args *args, int row, const int32_t *history)
 {
+    const struct rulebook *book = &args->rulebook;
+    const float *logits = args->logits + (size_t)row * args->stride;
     pool->best.logit = -INFINITY;
-    for (int token = 0; token < pool->count; token++) {
-        float logit = history ? sampling_penalise(sampling, logits[token], history[token]) : logits[token];
-        if (!isfinite(logit))
+    for (int token = 0; token < args->batch->vocab_size; token++) {
+        if (!isfinite(logits[token]))
             return false;
-        pool->candidates[token] = (struct candidate){.token = token, .logit = logit, .weight = 1};
+        float logit = book->rules ? rule_apply(book, book->rules[row], token, logits[token]) : logits[token];
+        if (logit == -INFINITY)
+            continue;
+        if (history)
+            logit = sampling_penalise(&args->batch->segments[row].sampling, logit, history[token]);
+        struct candidate candidate = {.token = token, .logit = logit, .weight = 1};
+        pool->candidates[pool->count++] = candidate;
         if (logit > pool->best.logit)
-            pool->best = pool->candidates[token];
+            pool->best = candidate;
     }
-    return true;
+    return pool->count > 0;
 }
 
 /* Unsigned numbers in the order of the logits. Adding zero makes the two zeros one. */
@@ -103,10 +110,11 @@ static int32_t race(const struct pool *pool, const struct sampling *sampling, in
     return winner;
 }
 
-static int32_t draw(struct pool *pool, const struct segment *segment, const float *logits, const int32_t *history)
+static int32_t draw(struct pool *pool, const struct sample_args *args, int row, const int32_t *history)
 {
+    const struct segment *segment = &args->batch->segments[row];
     const struct sampling *sampling = &segment->sampling;
-    if (!gather(pool, logits, sampling, history))
+    if (!gather(pool, args, row, history))
         return NO_TOKEN;
     if (sampling->temperature == 0)
         return pool->best.token;
@@ -114,14 +122,14 @@ static int32_t draw(struct pool *pool, const struct segment *segment, const floa
     return race(pool, sampling, segment->position + segment->rows);
 }
 
-static int32_t draw_and_advance(const struct device *device, const struct batch *batch, const struct segment *segment,
-                                const float *logits)
+static int32_t draw_and_advance(const struct device *device, const struct sample_args *args, int row)
 {
+    const struct batch *batch = args->batch;
+    const struct segment *segment = &batch->segments[row];
     size_t vocab_size = batch->vocab_size;
     int32_t *history = sampling_has_penalties(&segment->sampling) ? batch->history + segment->slot * vocab_size : NULL;
-    struct pool pool = {.candidates = device->candidates + omp_get_thread_num() * vocab_size,
-                        .count = batch->vocab_size};
-    int32_t token = draw(&pool, segment, logits, history);
+    struct pool pool = {.candidates = device->candidates + omp_get_thread_num() * vocab_size};
+    int32_t token = draw(&pool, args, row, history);
     if (history && token != NO_TOKEN)
         history[token]++;
     batch->cursors[segment->slot] = (struct cursor){
@@ -147,8 +155,7 @@ void cpu_sample(struct device *device, const struct sample_args *args)
 #pragma omp parallel for schedule(dynamic) num_threads(threads_for(device, args))
     for (int i = 0; i < batch->draws; i++) {
         const struct segment *segment = &batch->segments[i];
-        const float *logits = args->logits + (size_t)i * args->stride;
-        int32_t token = segment->slot == NO_SLOT ? NO_TOKEN : draw_and_advance(device, batch, segment, logits);
+        int32_t token = segment->slot == NO_SLOT ? NO_TOKEN : draw_and_advance(device, args, i);
         int32_t logprobs = segment->sampling.logprobs;
         args->tokens[i] = token;
         args->queries[i] = (struct score_query){logprobs == NO_LOGPROBS ? NO_TOKEN : token, logprobs};

@@ -5,7 +5,9 @@
  * k, and usually leaves so few tokens that they fit in shared memory; otherwise the same steps run over the whole row.
  *
  * Top-p needs no floor of its own: a draw that lies outside the nucleus is struck out, with all below it. Where no
- * other filter gives a floor, the survey makes the first draw, since it has the whole device to compute the noise. */
+ * other filter gives a floor, the survey makes the first draw, since it has the whole device to compute the noise.
+ *
+ * A step with rules has kernels of its own, in which a token that is struck out has the logit minus infinity. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/ranking.cuh"
 
@@ -15,7 +17,7 @@ constexpr float MASS_UNIT = 0x1p40F; /* masses are integers, so their sum does n
 
 struct __align__(16) group_survey
 {
-    float peak; /* infinite if a logit is not finite */
+    float peak; /* infinity if a logit is not finite; minus that if all are struck out */
     /* Only for a row with no floor: */
     float mass;  /* relative to the peak */
     float score; /* the best one, relative to the peak */
@@ -35,17 +37,46 @@ struct candidate {
 
 /* One row's logits, after the penalties. */
 struct penalised_row {
+    static constexpr bool STRIKES_OUT = false;
+
     struct sampling settings;
     const float *logits;
     int32_t *history; /* NULL without penalties */
     int count;
 
+    __device__ penalised_row(const sampler &s, int row)
+        : settings(s.step.segments[row].sampling), logits(s.logits + (size_t)row * s.stride), count(s.step.vocab_size)
+    {
+        bool penalised = sampling_has_penalties(&settings);
+        history = penalised ? s.step.history + (size_t)s.step.segments[row].slot * count : NULL;
+    }
+
+    __device__ candidate penalise(float logit, int token) const
+    {
+        return {history && isfinite(logit) ? sampling_penalise(&settings, logit, history[token]) : logit, token};
+    }
+
+    __device__ candidate operator[](int token) const
+    {
+        return penalise(logits[token], token);
+    }
+};
+
+/* The same under a rule. Every logit that was not finite becomes plus infinity. */
+struct ruled_row : penalised_row {
+    static constexpr bool STRIKES_OUT = true;
+
+    struct rulebook book;
+    draw_rule rule;
+
+    __device__ ruled_row(const sampler &s, int row) : penalised_row(s, row), book(s.rulebook), rule(book.rules[row])
+    {
+    }
+
     __device__ candidate operator[](int token) const
     {
         float logit = logits[token];
-        if (!history || !isfinite(logit))
-            return {logit, token};
-        return {fmaxf(fminf(sampling_penalise(&settings, logit, history[token]), FLT_MAX), -FLT_MAX), token};
+        return penalise(isfinite(logit) ? rule_apply(&book, rule, token, logit) : INFINITY, token);
     }
 };
 
@@ -68,14 +99,6 @@ struct peak_row {
         return {surveys[group].peak, group};
     }
 };
-
-DEVICE penalised_row row_of(const sampler &s, int row)
-{
-    const segment &drawn = s.step.segments[row];
-    bool penalised = sampling_has_penalties(&drawn.sampling);
-    return {drawn.sampling, s.logits + (size_t)row * s.stride,
-            penalised ? s.step.history + (size_t)drawn.slot * s.step.vocab_size : NULL, s.step.vocab_size};
-}
 
 struct draw {
     struct sampling settings;
@@ -105,7 +128,8 @@ DEVICE draw draw_of(const segment &drawn)
 }
 
 /* One warp. Past the row's end it repeats the last token. */
-DEVICE void read_group(candidate (&read)[GROUP / WARP], const penalised_row &row, int group)
+template <typename Row>
+DEVICE void read_group(candidate (&read)[GROUP / WARP], const Row &row, int group)
 {
 #pragma unroll
     for (int i = 0; i < GROUP / WARP; i++)
@@ -118,12 +142,13 @@ DEVICE bool is_repeat(const candidate &c, int group, int i)
 }
 
 /* A warp a group. */
+template <typename Row>
 static __global__ void __launch_bounds__(SURVEY_THREADS) survey(const __grid_constant__ sampler s)
 {
     admit_next_kernel();
     int group = blockIdx.x * (SURVEY_THREADS / WARP) + warp_index();
     bool live = group < s.groups && s.step.segments[blockIdx.y].slot != NO_SLOT;
-    penalised_row row = row_of(s, blockIdx.y);
+    Row row(s, blockIdx.y);
     draw d = draw_of(s.step.segments[blockIdx.y]);
     await_previous_kernel();
     if (!live)
@@ -132,8 +157,9 @@ static __global__ void __launch_bounds__(SURVEY_THREADS) survey(const __grid_con
     candidate read[GROUP / WARP];
     read_group(read, row, group);
     for (candidate c : read)
-        d.largest = fmaxf(d.largest, isfinite(c.logit) ? c.logit : INFINITY);
-    d.largest = warp_max(d.largest);
+        d.largest = fmaxf(d.largest, Row::STRIKES_OUT || isfinite(c.logit) ? c.logit : INFINITY);
+    float peak = warp_max(d.largest);
+    d.largest = Row::STRIKES_OUT && peak == -INFINITY ? 0 : peak; /* Infinity less infinity would be NaN. */
 
     float mass = 0;
     ranking best = 0;
@@ -147,10 +173,11 @@ static __global__ void __launch_bounds__(SURVEY_THREADS) survey(const __grid_con
         best = warp_max(best);
     }
     if (lane_index() == 0)
-        s.surveys[blockIdx.y * s.groups + group] = {d.largest, mass, ranked_value(best), ranked_token(best)};
+        s.surveys[blockIdx.y * s.groups + group] = {peak, mass, ranked_value(best), ranked_token(best)};
 }
 
-/* A floor that keeps the k largest and their equals, found one bit at a time. */
+/* A floor that keeps the k largest and their equals, found one bit at a time. If fewer than k are finite it may be
+ * NaN, which fmaxf() passes over. */
 template <typename List>
 DEVICE float floor_of_top(const List &list, int k)
 {
@@ -171,7 +198,8 @@ DEVICE float floor_of_top(const List &list, int k)
 }
 
 /* Afterwards `count` exceeds SHORTLIST if they did not fit. */
-DEVICE void fill_shortlist(shortlist &list, const penalised_row &row, const peak_row &peaks, float floor)
+template <typename Row>
+DEVICE void fill_shortlist(shortlist &list, const Row &row, const peak_row &peaks, float floor)
 {
     for (int first = warp_index() * WARP; first < peaks.count; first += THREADS) {
         int own = first + lane_index();
@@ -215,14 +243,15 @@ DEVICE int winner_from(const List &list, const draw &d, float floor)
     return ranked_token(block_max<THREADS>(best));
 }
 
-DEVICE float just_above(const penalised_row &row, int token)
+template <typename Row>
+DEVICE float just_above(const Row &row, int token)
 {
     return nextafterf(row[token].logit, INFINITY);
 }
 
 /* Draws again until the larger logits hold less than `nucleus`. The list has all those larger than `token`'s. */
-template <typename List>
-DEVICE int settle_in_nucleus(const List &list, const penalised_row &row, const draw &d, int token, double nucleus)
+template <typename List, typename Row>
+DEVICE int settle_in_nucleus(const List &list, const Row &row, const draw &d, int token, double nucleus)
 {
     for (;;) {
         float floor = just_above(row, token);
@@ -233,14 +262,15 @@ DEVICE int settle_in_nucleus(const List &list, const penalised_row &row, const d
 }
 
 /* Calls `use` with a list that has every token from `floor` up. */
-template <typename Use>
-DEVICE int with_tokens_from(float floor, shortlist &list, const penalised_row &row, const peak_row &peaks, Use use)
+template <typename Row, typename Use>
+DEVICE int with_tokens_from(float floor, shortlist &list, const Row &row, const peak_row &peaks, Use use)
 {
     fill_shortlist(list, row, peaks, floor);
     return list.count <= SHORTLIST ? use(list) : use(row);
 }
 
-DEVICE int draw_above_floor(shortlist &list, const penalised_row &row, const peak_row &peaks, const draw &d)
+template <typename Row>
+DEVICE int draw_above_floor(shortlist &list, const Row &row, const peak_row &peaks, const draw &d)
 {
     const struct sampling &settings = d.settings;
     bool greedy = settings.temperature == 0;
@@ -248,6 +278,8 @@ DEVICE int draw_above_floor(shortlist &list, const penalised_row &row, const pea
     if (!greedy)
         floor =
             fmaxf(floor + __fmul_rn(settings.temperature, logf(settings.min_p)), floor_of_top(peaks, settings.top_k));
+    if (Row::STRIKES_OUT)
+        floor = fmaxf(floor, -FLT_MAX); /* or those struck out would flood the shortlist */
 
     return with_tokens_from(floor, list, row, peaks, [&](const auto &tokens) {
         if (!greedy)
@@ -259,7 +291,8 @@ DEVICE int draw_above_floor(shortlist &list, const penalised_row &row, const pea
     });
 }
 
-DEVICE int draw_from_surveys(shortlist &list, const penalised_row &row, const peak_row &peaks, const draw &d)
+template <typename Row>
+DEVICE int draw_from_surveys(shortlist &list, const Row &row, const peak_row &peaks, const draw &d)
 {
     ranking best = 0;
     double mass = 0;
@@ -277,7 +310,8 @@ DEVICE int draw_from_surveys(shortlist &list, const penalised_row &row, const pe
                             [&](const auto &tokens) { return settle_in_nucleus(tokens, row, d, token, nucleus); });
 }
 
-DEVICE int draw_token(shortlist &list, const penalised_row &row, const peak_row &peaks, draw d)
+template <typename Row>
+DEVICE int draw_token(shortlist &list, const Row &row, const peak_row &peaks, draw d)
 {
     for (int i = threadIdx.x; i < peaks.count; i += THREADS)
         d.largest = fmaxf(d.largest, peaks[i].logit);
@@ -287,12 +321,13 @@ DEVICE int draw_token(shortlist &list, const penalised_row &row, const peak_row 
     return d.has_floor() ? draw_above_floor(list, row, peaks, d) : draw_from_surveys(list, row, peaks, d);
 }
 
+template <typename Row>
 static __global__ void __launch_bounds__(THREADS) draw_tokens(const __grid_constant__ sampler s)
 {
     __shared__ shortlist list;
     admit_next_kernel();
     const segment drawn = s.step.segments[blockIdx.x];
-    penalised_row row = row_of(s, blockIdx.x);
+    Row row(s, blockIdx.x);
     if (threadIdx.x == 0)
         list.count = 0;
     await_previous_kernel();
@@ -322,13 +357,19 @@ size_t cuda_sample_scratch(const struct workload *workload)
     return survey_bytes(workload->segments, workload->vocab_size);
 }
 
+template <typename Row>
+static void launch_sampler(struct device *device, const sampler &s)
+{
+    dim3 surveyors(divide_up(s.groups, SURVEY_THREADS / WARP), s.step.draws);
+    launch(device, "sample", survey<Row>, {surveyors, SURVEY_THREADS}, s);
+    launch(device, "sample", draw_tokens<Row>, {dim3(s.step.draws), THREADS}, s);
+}
+
 void cuda_sample(struct device *device, const struct sample_args *args)
 {
     const struct batch &batch = *args->batch;
     group_survey *surveys =
         (group_survey *)device_scratch(device, survey_bytes(batch.draws, batch.vocab_size), "sample");
     sampler s = {*args, batch, surveys, divide_up(batch.vocab_size, GROUP)};
-    launch(device, "sample", survey, {dim3(divide_up(s.groups, SURVEY_THREADS / WARP), batch.draws), SURVEY_THREADS},
-           s);
-    launch(device, "sample", draw_tokens, {dim3(batch.draws), THREADS}, s);
+    (args->rulebook.rules ? launch_sampler<ruled_row> : launch_sampler<penalised_row>)(device, s);
 }

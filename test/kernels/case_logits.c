@@ -6,6 +6,7 @@
 #include "kernels/cpu/format.h"
 #include "test/kernels/cases.h"
 #include "test/kernels/draft.h"
+#include "test/kernels/rules.h"
 #include "test/kernels/timing.h"
 
 enum { STRIDE_MULTIPLE = 8, PADDING_EVERY = 11, SEEN_ONE_IN = 3, PARALLEL_LOGITS = 1 << 18 };
@@ -73,6 +74,24 @@ static void write_logits(struct stage *stage, const struct table *table, const s
     free(logits);
 }
 
+static int setting_of(const struct logits_shape *shape, int step, int row)
+{
+    return (step * (shape->rows == 1 ? 1 : 5) + row) % LENGTH(settings);
+}
+
+/* RULE_KINDS for `kind` gives the rows all kinds in turn, so that over the steps each meets every setting. */
+static struct rulebook write_rules(struct stage *stage, const struct logits_shape *shape, int step, enum rule_kind kind)
+{
+    enum rule_kind kinds[STAGE_MAX_SEGMENTS] = {0};
+    for (int row = 0; row < shape->rows; row++)
+        kinds[row] = kind == RULE_KINDS ? (unsigned)(setting_of(shape, step, row) + step) % RULE_KINDS : kind;
+    float *logits = memory_new((size_t)shape->rows * shape->vocab_size, sizeof *logits);
+    logits_fill(logits, shape, step);
+    struct rulebook book = rules_new(stage, kinds, logits, shape->rows, shape->vocab_size);
+    free(logits);
+    return book;
+}
+
 static void write_histories(struct stage *stage, const struct draft *draft)
 {
     static const int32_t seen[] = {HISTORY_IN_PROMPT, HISTORY_IN_PROMPT | 2, 1, 5};
@@ -82,11 +101,6 @@ static void write_histories(struct stage *stage, const struct draft *draft)
         history[i] = seen[noise_bits(1, i) % LENGTH(seen)];
     stage->ops->upload(stage->device, draft->batch.history, history, count * sizeof *history);
     free(history);
-}
-
-static int setting_of(const struct logits_shape *shape, int step, int row)
-{
-    return (step * (shape->rows == 1 ? 1 : 5) + row) % LENGTH(settings);
 }
 
 /* Decodes with padding among them, then prefills that draw, then one that does not. */
@@ -126,11 +140,10 @@ static void record_draws(struct stage *stage, const struct sample_args *args, co
     free(queries);
 }
 
-void check_sample(struct stage *stage, const struct kernel_case *self)
+static void check_draws(struct stage *stage, const struct logits_shape *shape, bool ruled)
 {
     static const struct measure cursors = {"cursors", "step", "slot", 0, 0},
                                 history = {"history", "step", "slot", 0, 0};
-    const struct logits_shape *shape = self->shape;
     struct draft *draft = draft_new(stage, shape->rows + 1, 1, shape->vocab_size);
     const struct batch *batch = &draft->batch;
     struct table logits = logits_new(stage, shape);
@@ -148,12 +161,24 @@ void check_sample(struct stage *stage, const struct kernel_case *self)
         begin_draws(stage, draft, shape, step);
         write_histories(stage, draft);
         write_logits(stage, &logits, shape, step);
+        if (ruled)
+            args.rulebook = write_rules(stage, shape, step, RULE_KINDS);
         stage->ops->sample(stage->device, &args);
         record_draws(stage, &args, shape, step);
         stage_record_word_rows(stage, &cursors, step, batch->cursors, draft->slots, 3);
         stage_record_word_rows(stage, &history, step, batch->history, draft->slots, shape->vocab_size);
     }
     free(draft);
+}
+
+void check_sample(struct stage *stage, const struct kernel_case *self)
+{
+    check_draws(stage, self->shape, false);
+}
+
+void check_ruled_sample(struct stage *stage, const struct kernel_case *self)
+{
+    check_draws(stage, self->shape, true);
 }
 
 /* Records the log-probabilities and blanks them, which leaves what must be equal: ids, ranks, and poison. */
@@ -230,11 +255,15 @@ void time_sample(struct stage *stage, const struct kernel_case *self)
     static const struct {
         const char *name;
         struct sampling sampling;
+        enum rule_kind rule;
     } timed[] = {
-        {"greedy", SAMPLING(0, 0, 1, 0, 0, 0, 1)},
-        {"top-k-and-p", SAMPLING(0.7F, 20, 0.8F, 0, 0, 0, 1)},
-        {"top-p", SAMPLING(1, 0, 0.95F, 0, 0, 0, 1)},
-        {"unfiltered", SAMPLING(1, 0, 1, 0, 0, 0, 1)},
+        {"greedy", SAMPLING(0, 0, 1, 0, 0, 0, 1), RULE_FREE},
+        {"top-k-and-p", SAMPLING(0.7F, 20, 0.8F, 0, 0, 0, 1), RULE_FREE},
+        {"top-p", SAMPLING(1, 0, 0.95F, 0, 0, 0, 1), RULE_FREE},
+        {"unfiltered", SAMPLING(1, 0, 1, 0, 0, 0, 1), RULE_FREE},
+        {"dense-mask", SAMPLING(0.7F, 20, 0.8F, 0, 0, 0, 1), RULE_DENSE_MASK},
+        {"sparse-mask", SAMPLING(0.7F, 20, 0.8F, 0, 0, 0, 1), RULE_SPARSE_MASK},
+        {"biases", SAMPLING(0.7F, 20, 0.8F, 0, 0, 0, 1), RULE_FEW_BIASES},
     };
     const struct logits_shape *shape = self->shape;
     struct draft *draft = draft_new(stage, shape->rows, 1, shape->vocab_size);
@@ -250,6 +279,7 @@ void time_sample(struct stage *stage, const struct kernel_case *self)
     };
     for (int i = 0; i < LENGTH(timed); i++) {
         char *name = string_format("%s/%s", self->name, timed[i].name);
+        args.rulebook = timed[i].rule == RULE_FREE ? (struct rulebook){0} : write_rules(stage, shape, 0, timed[i].rule);
         time_setting(stage, name, draft, &args, timed[i].sampling);
         free(name);
     }

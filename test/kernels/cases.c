@@ -126,6 +126,13 @@ const struct kernel_case kernel_cases[] = {
     {"sample/248320-tied", CASE_LARGE, check_sample, LOGITS(TIED, PUBLISHED_VOCAB_SIZE, 23, 2)},
     {"sample/248320-equal", CASE_LARGE, check_sample, LOGITS(EQUAL, PUBLISHED_VOCAB_SIZE, 23, 2)},
     {"sample/248320-not-finite", CASE_LARGE, check_sample, LOGITS(BROKEN, PUBLISHED_VOCAB_SIZE, 12, 2)},
+    {"sample/ruled-1003", CASE_SMALL, check_ruled_sample, LOGITS(BELL, 1003, 23, 2)},
+    {"sample/ruled-20003-tied", CASE_SMALL, check_ruled_sample, LOGITS(TIED, 20003, 13, 1)},
+    {"sample/ruled-1003-many", CASE_LARGE, check_ruled_sample, LOGITS(BELL, 1003, 130, 13)},
+    {"sample/ruled-1003-not-finite", CASE_LARGE, check_ruled_sample, LOGITS(BROKEN, 1003, 23, 4)},
+    {"sample/ruled-248320", CASE_LARGE, check_ruled_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 23, 13)},
+    {"sample/ruled-248320-alone", CASE_LARGE, check_ruled_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 1, 13)},
+    {"sample/ruled-248320-equal", CASE_LARGE, check_ruled_sample, LOGITS(EQUAL, PUBLISHED_VOCAB_SIZE, 23, 2)},
 
     {"score/1003", CASE_SMALL, check_score, LOGITS(BELL, 1003, 8, 1)},
     {"score/20003-tied", CASE_SMALL, check_score, LOGITS(TIED, 20003, 5, 1)},

@@ -76,6 +76,7 @@ struct logits_shape {
 };
 
 void check_sample(struct stage *stage, const struct kernel_case *self);
+void check_ruled_sample(struct stage *stage, const struct kernel_case *self);
 void check_score(struct stage *stage, const struct kernel_case *self);
 void time_sample(struct stage *stage, const struct kernel_case *self);
 void logits_fill(float *logits, const struct logits_shape *shape, uint64_t seed);

@@ -12,6 +12,7 @@ static struct stage stage;
 static struct draft *draft;
 static float logits[VOCAB_SIZE];
 static struct score_query query;
+static struct rulebook book;
 
 static void set_up(void)
 {
@@ -35,7 +36,7 @@ static int32_t finish_step(void)
 {
     int32_t token;
     draft_begin(&stage, draft);
-    cpu_ops.sample(stage.device, &(struct sample_args){&draft->batch, &token, &query, logits, VOCAB_SIZE});
+    cpu_ops.sample(stage.device, &(struct sample_args){&draft->batch, &token, &query, logits, VOCAB_SIZE, book});
     draft_reset(draft);
     return token;
 }
@@ -155,6 +156,70 @@ Test(sample, penalties_count_the_prompt_and_each_draw)
     }
     cr_assert_eq(draft->batch.history[SLOT * VOCAB_SIZE + 1], HISTORY_IN_PROMPT + 3);
     cr_assert_eq(draw_after_prefill(sampling, 0), 2, "a new sequence starts from a clear history");
+}
+
+/* The step's first mask and first bias belong to no draw, and would decide it. */
+static void set_rule(uint64_t allowed, const struct bias *given, int count)
+{
+    static uint32_t masks[4] = {1, 0};
+    static struct bias biases[VOCAB_SIZE] = {{0, 1000}};
+    static struct draw_rule rule;
+    memcpy(masks + 2, &allowed, sizeof allowed);
+    for (int i = 0; i < count; i++)
+        biases[1 + i] = given[i];
+    rule = (struct draw_rule){allowed == UINT64_MAX ? NO_MASK : 1, 1, count};
+    book = (struct rulebook){&rule, biases, masks, 2};
+}
+
+Test(sample, a_rule_draws_as_if_the_logits_had_been_edited_before_the_filters)
+{
+    const uint64_t allowed = 0xb76d5bedd6;
+    const struct bias biases[] = {{0, 50}, {1, 3}, {2, -INFINITY}, {17, -2}, {33, 4}, {VOCAB_SIZE - 1, 5}};
+    float plain[VOCAB_SIZE], edited[VOCAB_SIZE];
+    memcpy(plain, logits, sizeof plain);
+    for (int token = 0; token < VOCAB_SIZE; token++)
+        edited[token] = allowed >> token & 1 ? plain[token] : -1e9F;
+    for (int i = 0; i < LENGTH(biases); i++)
+        edited[biases[i].token] += fmaxf(biases[i].value, -1e9F);
+
+    for (int i = 0; i < 2000; i++) {
+        struct sampling sampling = {i, i % 5, i % 3 * 4, i % 2 ? 1 : 0.8F, i % 7 ? 0 : 0.1F, 0, 0, 1, NO_LOGPROBS};
+        book = (struct rulebook){0};
+        memcpy(logits, edited, sizeof logits);
+        int32_t expected = draw_after_prefill(sampling, 0);
+        set_rule(allowed, biases, LENGTH(biases));
+        memcpy(logits, plain, sizeof logits);
+        cr_assert_eq(draw_after_prefill(sampling, 0), expected, "draw %d", i);
+        cr_assert_arr_eq(logits, plain, sizeof logits, "score() needs the model's own logits");
+    }
+}
+
+Test(sample, a_bias_comes_before_the_penalties)
+{
+    struct sampling sampling = {0, 0, 0, 1, 0, 0, 0, 2, NO_LOGPROBS};
+    logits[1] = logits[2] = 40;
+    set_rule(UINT64_MAX, &(struct bias){1, 30}, 1);
+    draft_add_history(draft, (struct history_update){SLOT, 1, HISTORY_IN_PROMPT});
+    cr_assert_eq(draw_after_prefill(sampling, 0), 2);
+}
+
+Test(sample, a_logit_that_overflows_is_still_drawn)
+{
+    struct sampling sampling = {0, 1, 0, 0.9F, 0, 0, 0, 0.5F, NO_LOGPROBS};
+    set_rule(UINT64_MAX, &(struct bias){9, FLT_MAX}, 1);
+    cr_assert_eq(draw_after_prefill(sampling, 0), 9);
+    cr_assert_eq(draw_after_decode(sampling), 9);
+}
+
+Test(sample, a_rule_hides_no_fault_and_may_leave_no_token)
+{
+    set_rule(1 << 5, NULL, 0);
+    cr_assert_eq(draw_after_prefill(greedy, 0), 5);
+    set_rule(1 << 5, &(struct bias){5, -INFINITY}, 1);
+    cr_assert_eq(draw_after_prefill(greedy, 0), NO_TOKEN);
+    set_rule(1 << 5, NULL, 0);
+    logits[6] = NAN;
+    cr_assert_eq(draw_after_prefill(greedy, 0), NO_TOKEN);
 }
 
 Test(sample, a_decode_continues_from_the_cursor_with_the_noise_of_its_position)

@@ -135,6 +135,32 @@ Test(cases, catch_an_ignored_filter)
     expect_run("sample/20003", 0, 1, "tokens unequal");
 }
 
+static void sample_without_masks(struct device *device, const struct sample_args *args)
+{
+    for (int i = 0; i < args->batch->draws; i++)
+        args->rulebook.rules[i].mask = NO_MASK;
+    sound.sample(device, args);
+}
+
+static void sample_without_biases(struct device *device, const struct sample_args *args)
+{
+    for (int i = 0; i < args->batch->draws; i++)
+        args->rulebook.rules[i].bias_count = 0;
+    sound.sample(device, args);
+}
+
+Test(cases, catch_an_ignored_mask)
+{
+    faulty.sample = sample_without_masks;
+    expect_run("sample/ruled-20003", 0, 1, "tokens unequal");
+}
+
+Test(cases, catch_ignored_biases)
+{
+    faulty.sample = sample_without_biases;
+    expect_run("sample/ruled-1003", 0, 1, "tokens unequal");
+}
+
 static void begin_that_fails(struct device *device, const struct begin_args *args)
 {
     (void)args;

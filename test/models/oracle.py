@@ -68,11 +68,11 @@ def release_device_memory() -> None:
     torch.cuda.empty_cache()
 
 
-@torch.no_grad()
 def free_device_bytes() -> int:
     return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
 
 
+@torch.no_grad()
 def logprobs(model: Qwen3_5ForCausalLM, tokens: list[int], count: int) -> torch.Tensor:
     """The distributions that the last `count` tokens were drawn from, in one pass."""
     inputs = torch.tensor([tokens[:-1]], device=model.device)

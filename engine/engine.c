@@ -99,15 +99,6 @@ static double deadline(const struct engine *engine)
     return engine->waiting_since + engine->setup.step_timeout;
 }
 
-static void enqueue_step(struct engine *engine, const struct step *step)
-{
-    struct executor *executor = engine->setup.executor;
-    if (scheduler_steps_in_flight(engine->scheduler) == 1)
-        engine->waiting_since = clock_now();
-    executor->forward(executor, step);
-    executor->finish(executor, step);
-}
-
 static bool collect_step(struct engine *engine)
 {
     struct executor *executor = engine->setup.executor;
@@ -122,6 +113,20 @@ static bool collect_step(struct engine *engine)
     engine->waiting_since = clock_now();
     scheduler_complete(engine->scheduler, &result, engine->waiting_since - started);
     post_progress(engine);
+    return true;
+}
+
+/* The device runs the forward half meanwhile, so it waits neither for the step before nor for the rules. */
+static bool enqueue_step(struct engine *engine, const struct step *step)
+{
+    struct executor *executor = engine->setup.executor;
+    if (scheduler_steps_in_flight(engine->scheduler) == 1)
+        engine->waiting_since = clock_now();
+    executor->forward(executor, step);
+    if (scheduler_rules_lag(engine->scheduler) && !collect_step(engine))
+        return false;
+    scheduler_add_rules(engine->scheduler);
+    executor->finish(executor, step);
     return true;
 }
 
@@ -157,8 +162,8 @@ static bool serve(struct engine *engine)
             return false;
         const struct step *step = scheduler_plan(engine->scheduler);
         post_progress(engine);
-        if (step)
-            enqueue_step(engine, step);
+        if (step && !enqueue_step(engine, step))
+            return false;
         int in_flight = scheduler_steps_in_flight(engine->scheduler);
         bool may_plan_ahead = step && in_flight < depth;
         if (in_flight && !may_plan_ahead && !collect_step(engine))

@@ -80,11 +80,11 @@ struct engine_reasoning {
 struct engine_steering {
     const struct engine_bias *biases; /* each token at most once */
     int bias_count;
-    int min_tokens; /* no stop token is drawn before the output has this many, unless a grammar allows nothing else */
+    int min_tokens; /* at most max_tokens; before so many, a stop token comes only if a grammar allows no other */
     struct engine_reasoning reasoning;
-    /* Holds from the first token after the reasoning and any forced closing. A stop token is drawn only where the
-     * grammar is complete, and so never inside the reasoning. Where nothing may follow and the request has no stop
-     * token, it ends with END_STOP. The engine takes a reference of its own. */
+    /* Holds from the first token after the reasoning and any forced closing. Until then no stop token is drawn.
+     * Where nothing may follow and the request has no stop token, it ends with END_STOP. The engine takes a reference
+     * of its own. */
     struct grammar *grammar;
 };
 

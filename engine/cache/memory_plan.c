@@ -42,6 +42,7 @@ static struct capacity capacity_for(const struct plan_request *request, int slot
         .rows = rows,
         .page_updates = HITS_PER_STEP * max_pages + rows / PAGE_TOKENS + slots,
         .history_updates = MIN(request->config->vocab_size, context_len) + rows,
+        .mask_words = mask_words(request->config->vocab_size),
     };
     if (!request->options->no_prefix_caching) {
         limits.snapshot_blocks = snapshot_block_count(request->config, request->activation_format);

@@ -32,6 +32,7 @@ size_t buffers_place(struct buffers *buffers, void *base, const struct config *c
     buffers->logits = region_take(&region, logit_rows * padded_stride(config->vocab_size), sizeof(float));
     buffers->draw_queries = region_take(&region, slots, sizeof(struct score_query));
     buffers->inbox = region_take(&region, inbox_at(NULL, &most).bytes, 1);
+    buffers->rulebox = region_take(&region, rulebox_most_bytes(&capacity->limits), 1);
     buffers->outbox = region_take(&region, outbox_at(NULL, &most).bytes, 1);
 
     buffers->cursors = region_take(&region, slots, sizeof(struct cursor));

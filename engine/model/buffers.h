@@ -21,7 +21,7 @@ struct buffers {
     float *selected;                  /* [logit_rows, hidden] */
     float *logits;                    /* [logit_rows, stride] */
     struct score_query *draw_queries; /* [slots] */
-    void *inbox, *outbox;
+    void *inbox, *rulebox, *outbox;
 
     struct cursor *cursors; /* [slots] */
     int32_t *page_table;    /* [slots, max_pages] */

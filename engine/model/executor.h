@@ -20,7 +20,8 @@ struct executor {
     bool synchronous;
 
     /* Enqueue a step's two halves: up to the logits, then the draws. Each forward() is followed by the same step's
-     * finish(), and the step stays untouched until it is collected. */
+     * finish(). Between them the step before may be collected, and this one gains its rules; otherwise it stays
+     * untouched until it is collected. */
     void (*forward)(struct executor *executor, const struct step *step);
     void (*finish)(struct executor *executor, const struct step *step);
     /* Waits for the oldest step in flight, until clock_now() passes `deadline`. The result is valid until the next

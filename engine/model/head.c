@@ -84,6 +84,7 @@ void pass_finish(const struct pass *pass, bool scored)
         .queries = buffers->draw_queries,
         .logits = buffers->logits,
         .stride = logit_stride(pass),
+        .rulebook = pass->rulebook,
     };
     pass->ops->sample(pass->device, &args);
     if (scored)

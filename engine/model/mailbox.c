@@ -118,6 +118,22 @@ struct outbox outbox_at(void *base, const struct step_counts *counts)
     return outbox;
 }
 
+struct rulebox rulebox_at(void *base, const struct step *step, const struct step_counts *counts)
+{
+    struct region region = {.base = base};
+    struct rulebook book = {.mask_words = step->limits.mask_words};
+    book.rules = region_take(&region, counts->draws, sizeof *book.rules);
+    book.biases = region_take(&region, step->bias_count, sizeof *book.biases);
+    book.masks = region_take(&region, (size_t)step->mask_count * book.mask_words, sizeof *book.masks);
+    return (struct rulebox){book, region.used};
+}
+
+size_t rulebox_most_bytes(const struct step_limits *limits)
+{
+    struct step fullest = {*limits, .mask_count = limits->segments, .bias_count = limits->segments * MAX_BIASES};
+    return rulebox_at(NULL, &fullest, &(struct step_counts){.draws = limits->segments}).bytes;
+}
+
 static struct segment padding_segment(int row)
 {
     return (struct segment){
@@ -165,4 +181,13 @@ void inbox_fill(const struct inbox *inbox, const struct step *step, const struct
     list_copies(inbox->restores, step, COPY_RESTORE);
     cut_tiles(inbox, step);
     list_head_rows(inbox, step, counts);
+}
+
+void rulebox_fill(const struct rulebox *box, const struct step *step, const struct step_counts *counts)
+{
+    const struct rulebook *book = &box->book;
+    for (int i = 0; i < counts->draws; i++)
+        book->rules[i] = i < step->draws ? step_rules(step)[i] : (struct draw_rule){.mask = NO_MASK};
+    memcpy(book->biases, step_biases(step), step->bias_count * sizeof *book->biases);
+    memcpy(book->masks, step_mask(step, 0), sizeof *book->masks * step->mask_count * book->mask_words);
 }

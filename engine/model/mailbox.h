@@ -2,9 +2,8 @@
  * takes one copy, and the same layout serves the host's side and the device's. The engine thread. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "engine/model/step.h"
+#include "kernels/ops.h"
 
 /* A step's sizes on the device, padding included. */
 struct step_counts {
@@ -29,6 +28,12 @@ struct inbox {
     size_t bytes;
 };
 
+/* It follows in a copy of its own, and only for a step that has rules. */
+struct rulebox {
+    struct rulebook book;
+    size_t bytes;
+};
+
 struct outbox {
     int32_t *tokens;
     struct token_score *scores, *prompt_scores;
@@ -44,5 +49,8 @@ struct step_counts step_count_most(const struct step_limits *limits);
 /* With a NULL base, these only measure. */
 struct inbox inbox_at(void *base, const struct step_counts *counts);
 struct outbox outbox_at(void *base, const struct step_counts *counts);
+struct rulebox rulebox_at(void *base, const struct step *step, const struct step_counts *counts);
+size_t rulebox_most_bytes(const struct step_limits *limits);
 
 void inbox_fill(const struct inbox *inbox, const struct step *step, const struct step_counts *counts);
+void rulebox_fill(const struct rulebox *box, const struct step *step, const struct step_counts *counts);

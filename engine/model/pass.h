@@ -13,6 +13,7 @@ struct pass {
     struct inbox inbox; /* both on the device */
     struct outbox outbox;
     struct batch batch;
+    struct rulebook rulebook; /* empty in a graph */
 
     /* The hidden state is `residual` plus the model's pending buffer; NULL is zero. */
     const float *residual;

@@ -12,7 +12,7 @@
 
 /* A step between forward() and collect(). Its fence has its index. */
 struct flight {
-    void *inbox, *outbox; /* staging */
+    void *inbox, *rulebox, *outbox; /* staging */
     struct pass pass;
     const struct bucket *bucket; /* NULL if it runs eagerly */
 };
@@ -66,6 +66,16 @@ static bool scores_a_draw(const struct step *step)
     return false;
 }
 
+static void upload_rules(const struct runner *runner, struct flight *flight, const struct step *step)
+{
+    struct pass *pass = &flight->pass;
+    struct rulebox staged = rulebox_at(flight->rulebox, step, &pass->counts);
+    rulebox_fill(&staged, step, &pass->counts);
+    pass->ops->upload(pass->device, runner->model.buffers.rulebox, flight->rulebox, staged.bytes);
+    pass->rulebook = rulebox_at(runner->model.buffers.rulebox, step, &pass->counts).book;
+}
+
+/* With rules it runs eagerly, at no cost: its few launches are made while the forward half runs. */
 static void finish(struct executor *executor, const struct step *step)
 {
     struct runner *runner = (struct runner *)executor;
@@ -74,7 +84,9 @@ static void finish(struct executor *executor, const struct step *step)
     const struct pass *pass = &flight->pass;
 
     bool scored = scores_a_draw(step);
-    if (flight->bucket)
+    if (step_has_rules(step))
+        upload_rules(runner, flight, step);
+    if (flight->bucket && !step_has_rules(step))
         pass->ops->graph_launch(pass->device, flight->bucket->finish);
     else
         pass_finish(pass, scored);
@@ -129,6 +141,8 @@ static void plan_rehearsal(struct step *step, int rows, int logit_rows)
     for (int page = 0; page < howmany(rows, PAGE_TOKENS); page++)
         step_page_updates(step)[step->page_update_count++] = (struct page_update){.index = page, .block = page};
     step_history_updates(step)[step->history_update_count++] = (struct history_update){.value = HISTORY_IN_PROMPT};
+    step_rules(step)[0] = (struct draw_rule){.mask = NO_MASK, .bias_count = 1};
+    step_biases(step)[step->bias_count++] = (struct bias){0};
     for (int row = 0; row < MIN(rows, logit_rows); row++)
         step_prompt_queries(step)[step->prompt_query_count++] = (struct prompt_query){row, {.top_count = 1}};
 }
@@ -197,8 +211,9 @@ static bool allocate_flights(struct runner *runner, struct error *err)
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
         struct flight *flight = &runner->flights[i];
         flight->inbox = backend->ops->allocate_staging(backend->device, inbox_at(NULL, &most).bytes);
+        flight->rulebox = backend->ops->allocate_staging(backend->device, rulebox_most_bytes(&runner->executor.limits));
         flight->outbox = backend->ops->allocate_staging(backend->device, outbox_at(NULL, &most).bytes);
-        if (!flight->inbox || !flight->outbox)
+        if (!flight->inbox || !flight->rulebox || !flight->outbox)
             return error_set(err, ERROR_SYSTEM, "there is no host memory to stage steps in");
     }
     return true;
@@ -269,6 +284,7 @@ void runner_close(struct runner *runner)
     graphs_release(&runner->graphs, &runner->backend);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
         release_staging(&runner->backend, runner->flights[i].inbox);
+        release_staging(&runner->backend, runner->flights[i].rulebox);
         release_staging(&runner->backend, runner->flights[i].outbox);
     }
     model_close(&runner->model);

@@ -14,6 +14,9 @@ enum step_array {
     COPIES,
     SNAPSHOT_BLOCKS,
     TRANSFERS,
+    RULES,
+    BIASES,
+    MASKS,
     STEP_ARRAYS
 };
 
@@ -33,6 +36,9 @@ static size_t array_offset(const struct step_limits *limits, enum step_array arr
         [COPIES] = (size_t)step_most_copies(limits) * sizeof(struct snapshot_copy),
         [SNAPSHOT_BLOCKS] = (size_t)step_most_copies(limits) * limits->snapshot_blocks * sizeof(int32_t),
         [TRANSFERS] = (size_t)limits->transfers * sizeof(struct block_transfer),
+        [RULES] = (size_t)limits->segments * sizeof(struct draw_rule),
+        [BIASES] = (size_t)limits->segments * MAX_BIASES * sizeof(struct bias),
+        [MASKS] = (size_t)limits->segments * limits->mask_words * sizeof(uint32_t),
     };
     size_t offset = roundup(sizeof(struct step), _Alignof(struct segment));
     for (enum step_array earlier = SEGMENTS; earlier < array; earlier++)
@@ -95,4 +101,19 @@ int32_t *step_snapshot_blocks(const struct step *step, int copy)
 struct block_transfer *step_transfers(const struct step *step)
 {
     return array_start(step, TRANSFERS);
+}
+
+struct draw_rule *step_rules(const struct step *step)
+{
+    return array_start(step, RULES);
+}
+
+struct bias *step_biases(const struct step *step)
+{
+    return array_start(step, BIASES);
+}
+
+uint32_t *step_mask(const struct step *step, int mask)
+{
+    return (uint32_t *)array_start(step, MASKS) + (size_t)mask * step->limits.mask_words;
 }

@@ -3,6 +3,7 @@
  * A step is one flat allocation with no pointers. Its arrays sit at offsets fixed by its limits. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "kernels/batch.h"
@@ -16,6 +17,7 @@ struct step_limits {
     int snapshot_blocks; /* of every snapshot; 0 with caching off */
     int captures;        /* copies of that kind; each of the other two is at most one a slot */
     int transfers;       /* at least the arena's blocks */
+    int mask_words;      /* of every mask; there is room for one mask and MAX_BIASES for each segment */
 };
 
 enum { NO_BLOCK = -1 };
@@ -54,6 +56,9 @@ struct step {
     int32_t segment_count, rows;
     int32_t page_update_count, history_update_count, prompt_query_count;
     int32_t copy_count, transfer_count; /* a step may have these or page updates, and no segment */
+
+    /* The rules are added between the step's two halves. With no mask and no bias, they are not read. */
+    int32_t mask_count, bias_count;
 };
 
 /* Empty. Release it with free(). */
@@ -72,6 +77,16 @@ struct snapshot_copy *step_copies(const struct step *step);
 /* [limits.snapshot_blocks], of one copy's snapshot. The copies' lists follow each other. */
 int32_t *step_snapshot_blocks(const struct step *step, int copy);
 struct block_transfer *step_transfers(const struct step *step);
+/* [draws] */
+struct draw_rule *step_rules(const struct step *step);
+struct bias *step_biases(const struct step *step);
+/* [limits.mask_words]. The masks follow each other. */
+uint32_t *step_mask(const struct step *step, int mask);
+
+static inline bool step_has_rules(const struct step *step)
+{
+    return step->mask_count || step->bias_count;
+}
 
 int step_most_copies(const struct step_limits *limits);
 

@@ -90,7 +90,13 @@ static void take_draw(struct scheduler *scheduler, struct sequence *sequence, co
     sequence_append(sequence, token);
     scheduler->stats.generated_tokens++;
     send_token(scheduler, sequence, sequence->confirmed - 1, score);
-    if (sequence_stops_at(sequence, token))
+
+    struct steering *steering = sequence->steering;
+    struct error cause;
+    bool stops = sequence_stops_at(sequence, token);
+    if (!stops && steering && !steering_accept(steering, token, &cause))
+        scheduler_end(scheduler, sequence, END_ERROR, &cause);
+    else if (stops || (steering && steering_is_over(steering)))
         scheduler_end(scheduler, sequence, END_STOP, NULL);
     else if (sequence->confirmed == sequence->max_len)
         scheduler_end(scheduler, sequence, END_LENGTH, NULL);

@@ -21,6 +21,10 @@ void scheduler_abort(struct scheduler *scheduler, const struct error *cause);
 /* The next step, which is in flight from now on; fewer than STEPS_IN_FLIGHT may be already. NULL if there is no work,
  * or none until a step in flight or a transfer completes. */
 const struct step *scheduler_plan(struct scheduler *scheduler);
+/* Whether the rules of the step just planned depend on the step before it, which must then be completed first. */
+bool scheduler_rules_lag(const struct scheduler *scheduler);
+/* Gives the step just planned its rules, between its two halves. */
+void scheduler_add_rules(struct scheduler *scheduler);
 /* Takes in the result of the oldest step in flight, and the time that it ran. */
 void scheduler_complete(struct scheduler *scheduler, const struct step_result *result, double seconds);
 /* Takes in what the executor's poll_transfers() gave. */

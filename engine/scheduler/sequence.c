@@ -81,13 +81,11 @@ static bool check_top_count(const char *name, int count, struct error *err)
 
 static bool check_request(const struct engine_request *request, const struct executor *executor, struct error *err)
 {
-    const struct engine_steering *steering = &request->steering;
-    if (steering->bias_count || steering->min_tokens || steering->reasoning.closing_count || steering->grammar)
-        return error_set(err, ERROR_INVALID, "logit_bias, min_tokens, thinking budgets and grammars are not supported");
     return check_lengths(request, executor->context_len, err) &&
            check_prompt_tokens(request, executor->vocab_size, err) && check_boundaries(request, err) &&
            check_sampling(&request->sampling, err) && check_top_count("logprobs", request->logprobs, err) &&
-           check_top_count("prompt_logprobs", request->prompt_logprobs, err);
+           check_top_count("prompt_logprobs", request->prompt_logprobs, err) &&
+           steering_check(request, executor->vocab_size, err);
 }
 
 static struct sampling sampling_of(const struct engine_request *request, int vocab_size)
@@ -122,6 +120,7 @@ struct sequence *sequence_new(const struct engine_request *request, const struct
         .id = request->id,
         .family = request->id,
         .sampling = sampling_of(request, executor->vocab_size),
+        .steering = steering_new(request, executor->vocab_size),
         .prompt_logprobs = MIN(request->prompt_logprobs, executor->vocab_size),
         .stop_tokens = memory_copy(request->stop_tokens, request->stop_token_count, sizeof(int32_t)),
         .stop_token_count = request->stop_token_count,
@@ -142,6 +141,7 @@ struct sequence *sequence_new(const struct engine_request *request, const struct
 
 void sequence_free(struct sequence *sequence)
 {
+    steering_free(sequence->steering);
     free(sequence->stop_tokens);
     free(sequence->boundaries);
     free(sequence->cache_salt);

@@ -7,6 +7,7 @@
 #include "engine/cache/cache.h"
 #include "engine/engine.h"
 #include "engine/model/executor.h"
+#include "engine/scheduler/steering.h"
 
 enum sequence_phase {
     PHASE_WAITING,   /* holds no memory: new, or preempted */
@@ -20,6 +21,7 @@ enum sequence_phase {
 struct sequence {
     uint64_t id;
     struct sampling sampling;
+    struct steering *steering; /* NULL if its draws are free */
     int prompt_logprobs;
     int32_t *stop_tokens; /* sorted */
     int stop_token_count;

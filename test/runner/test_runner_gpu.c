@@ -5,6 +5,7 @@
 #include "engine/model/backend.h"
 #include "test/unit/support/model_folder.h"
 #include "test/unit/support/runner_rig.h"
+#include "test/unit/support/steered_runs.h"
 
 static const char *folder;
 
@@ -44,4 +45,9 @@ Test(runner_gpu, a_slot_forgets_its_last_occupant)
 Test(runner_gpu, graphs_agree_with_eager_steps_at_every_edge_length)
 {
     check_graphs_agree_with_eager_steps(cuda(), folder);
+}
+
+Test(runner_gpu, every_request_of_a_mixed_batch_obeys_its_own_steering)
+{
+    check_steering_is_obeyed(cuda());
 }

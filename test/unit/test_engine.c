@@ -8,7 +8,7 @@
 #include "engine/base/clock.h"
 #include "engine/engine_start.h"
 #include "test/unit/support/ledger.h"
-#include "test/unit/support/scripted_executor.h"
+#include "test/unit/support/steering_oracle.h"
 
 static struct script *script;
 static struct engine *engine;
@@ -119,6 +119,29 @@ Test(engine, steps_overlap_unless_the_executor_is_synchronous)
         cr_assert_eq(script->most_in_flight, synchronous ? 1 : STEPS_IN_FLIGHT);
         close_engine();
     }
+}
+
+Test(engine, masks_are_made_between_the_halves_of_a_step_that_is_already_running)
+{
+    open_engine((struct script_options){0}, 0);
+    ledger_add(&ledger, 5, 100);
+    struct entry *constrained = ledger_add(&ledger, 5, 100);
+    constrained->request.steering.grammar = oracle_grammar();
+    run_all();
+    cr_assert(constrained->end == END_STOP && script->most_in_flight == STEPS_IN_FLIGHT);
+    cr_assert(script->ruled_steps == constrained->outputs && script->waiting_steps == constrained->outputs);
+    close_engine();
+}
+
+Test(engine, a_device_failure_between_the_halves_ends_every_request)
+{
+    open_engine((struct script_options){0}, 0);
+    ledger_add(&ledger, 5, 100)->request.steering.grammar = oracle_grammar();
+    script->failing_step = 2;
+    run_all();
+    assert_all_ended_with(ERROR_DEVICE, "the scripted device broke");
+    cr_assert_eq(script->waiting_steps, 2);
+    close_engine();
 }
 
 Test(engine, a_request_is_counted_by_the_time_it_ends)

@@ -1,6 +1,6 @@
-/* A million random arrivals, forks and cancels on tiny pools, which evict all the time. The ledger checks that every
- * request ends once, with exactly the tokens and scores of its own prefix; the scripted executor checks every step;
- * closing the rig checks for leaks. */
+/* A million random arrivals, forks and cancels on tiny pools, which evict all the time; some requests are steered. The
+ * ledger checks that every request ends once, with exactly the tokens and scores of its own prefix; the scripted
+ * executor checks every step; closing the rig checks for leaks. */
 #include <criterion/criterion.h>
 #include <stdio.h>
 #include <sys/param.h>
@@ -8,6 +8,7 @@
 #include "engine/base/log.h"
 #include "kernels/noise.h"
 #include "test/unit/support/scheduler_rig.h"
+#include "test/unit/support/steering_oracle.h"
 
 enum { WORLDS = 5000, REQUESTS_PER_WORLD = 160, RECENT = 6 };
 
@@ -80,6 +81,21 @@ static struct entry *add_stranger(struct ledger *ledger, struct dice *dice)
     return ledger_add(ledger, prompt_len, random_max_tokens(dice, prompt_len, ledger->context_len));
 }
 
+/* It always leaves a token: no ban falls on the grammar's characters or on the stop token. */
+static void steer(struct entry *entry, struct dice *dice)
+{
+    enum { END_THINKING = 7 };
+    static const int32_t closing[] = {20, END_THINKING, 21};
+    static const struct engine_bias biases[] = {{70, 2}, {END_THINKING, 3}, {40, -INFINITY}, {64, 1}, {0, -1}};
+    struct engine_steering *steering = &entry->request.steering;
+    steering->biases = biases;
+    steering->bias_count = roll(dice, 0, entry->stop_token == 40 ? 2 : 5);
+    steering->min_tokens = one_in(dice, 2) ? 0 : roll(dice, 0, entry->request.max_tokens);
+    steering->grammar = one_in(dice, 2) ? oracle_grammar() : NULL;
+    steering->reasoning = (struct engine_reasoning){one_in(dice, 2), END_THINKING, 0, closing, one_in(dice, 3) ? 0 : 3};
+    steering->reasoning.budget = roll(dice, 0, entry->request.max_tokens);
+}
+
 static void submit_random_request(struct rig *rig, struct dice *dice)
 {
     struct entry *entry = (!rig->ledger.count || one_in(dice, 4) ? add_stranger : add_fork)(&rig->ledger, dice);
@@ -93,7 +109,7 @@ static void submit_random_request(struct rig *rig, struct dice *dice)
     if (one_in(dice, 10))
         entry->request.cache_salt = "other";
     if (one_in(dice, 3))
-        entry_stop_at(entry, one_in(dice, 2) ? entry_foresee(entry, 0) : roll(dice, 0, SCRIPT_VOCAB - 1));
+        entry_stop_at(entry, one_in(dice, 2) ? entry_foresee(entry, 0) : roll(dice, 0, SCRIPT_BAD_TOKEN - 1));
     if (one_in(dice, 8))
         entry->request.sampling.presence_penalty = 1;
     if (one_in(dice, 8))
@@ -102,6 +118,8 @@ static void submit_random_request(struct rig *rig, struct dice *dice)
         entry->request.prompt_logprobs = roll(dice, 0, ENGINE_MAX_TOP_LOGPROBS);
     if (one_in(dice, 100))
         entry->tokens[roll(dice, 0, prompt_len - 1)] = SCRIPT_BAD_TOKEN;
+    if (one_in(dice, 8))
+        steer(entry, dice);
     rig_submit(rig, entry);
 }
 
@@ -119,7 +137,7 @@ static void check_ends(const struct rig *rig, const bool *cancelled, struct tall
     for (int id = 0; id < rig->ledger.count; id++) {
         const struct entry *entry = rig->ledger.entries[id];
         if ((entry->end == END_CANCELLED) != cancelled[id] || (entry->end == END_ERROR && !has_bad_token(entry)))
-            cr_assert_fail("request %d has the wrong end, %d", id, entry->end);
+            cr_assert_fail("request %d has the wrong end, %d: %s", id, entry->end, entry->error.message);
         tally->ends[entry->end]++;
         tally->hits += entry->cached_tokens > 0;
         outputs += entry->outputs;

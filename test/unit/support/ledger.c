@@ -7,7 +7,7 @@
 
 #include "engine/base/memory.h"
 #include "kernels/noise.h"
-#include "test/unit/support/scripted_executor.h"
+#include "test/unit/support/steering_oracle.h"
 
 /* Criterion reports every assertion that passes to another process, which is too slow for millions of them. */
 #define check(entry, condition)                                                                                        \
@@ -73,6 +73,12 @@ void entry_stop_at(struct entry *entry, int32_t token)
     entry->request.stop_token_count = 1;
 }
 
+static bool is_steered(const struct entry *entry)
+{
+    const struct engine_steering *steering = &entry->request.steering;
+    return steering->bias_count || steering->min_tokens || steering->reasoning.open || steering->grammar;
+}
+
 static int32_t expected_draw(const struct entry *entry, const int32_t *tokens, int outputs)
 {
     const struct engine_request *request = &entry->request;
@@ -82,7 +88,11 @@ static int32_t expected_draw(const struct entry *entry, const int32_t *tokens, i
         .frequency_penalty = request->sampling.frequency_penalty,
         .repetition_penalty = request->sampling.repetition_penalty,
     };
-    return script_expected_draw(tokens, request->prompt_len, request->prompt_len + outputs, &sampling);
+    float tilts[SCRIPT_VOCAB];
+    if (is_steered(entry))
+        oracle_tilts(request, tokens + request->prompt_len, outputs, tilts);
+    return script_expected_draw(tokens, request->prompt_len, request->prompt_len + outputs, &sampling,
+                                is_steered(entry) ? tilts : NULL);
 }
 
 int32_t entry_foresee(const struct entry *entry, int index)
@@ -119,8 +129,9 @@ static bool prompt_is_scored(const struct entry *entry)
 
 static bool has_stopped(const struct entry *entry)
 {
-    return entry->request.stop_token_count && entry->outputs &&
-           entry->tokens[entry->request.prompt_len + entry->outputs - 1] == entry->stop_token;
+    const int32_t *output = entry->tokens + entry->request.prompt_len;
+    return (entry->request.stop_token_count && entry->outputs && output[entry->outputs - 1] == entry->stop_token) ||
+           oracle_is_over(&entry->request, output, entry->outputs);
 }
 
 static bool is_full(const struct ledger *ledger, const struct entry *entry)

@@ -85,6 +85,11 @@ const struct step *rig_turn(struct rig *rig)
     if (step) {
         rig->in_flight[rig->script->enqueued % STEPS_IN_FLIGHT] = step;
         executor->forward(executor, step);
+        if (scheduler_rules_lag(rig->scheduler)) {
+            complete_step(rig);
+            in_flight--;
+        }
+        scheduler_add_rules(rig->scheduler);
         executor->finish(executor, step);
         rig->rows += step->rows;
     }

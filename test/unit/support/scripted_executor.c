@@ -76,14 +76,29 @@ static void context_add(struct context *context, int32_t token)
     context->bad |= token == SCRIPT_BAD_TOKEN;
 }
 
+/* The logits fall from the favourite's on, round the vocabulary. */
+static int32_t tilted_draw(int32_t favourite, const float *tilts)
+{
+    int32_t winner = NO_TOKEN;
+    float lead = -INFINITY;
+    for (int distance = 0; distance < SCRIPT_BAD_TOKEN; distance++) {
+        int32_t token = (favourite + distance) % SCRIPT_BAD_TOKEN;
+        float logit = tilts[token] - (float)distance / 8;
+        winner = logit > lead ? token : winner;
+        lead = fmaxf(lead, logit);
+    }
+    return winner;
+}
+
 static int32_t context_draw(const struct context *context, int position, const struct sampling *sampling,
-                            const int32_t *history)
+                            const int32_t *history, const float *tilts)
 {
     uint64_t hash = noise_bits(context->state ^ noise_bits(sampling->seed, position), context->attention);
     if (sampling_has_penalties(sampling))
         for (int token = 0; token < SCRIPT_VOCAB; token++)
             hash = noise_bits(hash, history[token]);
-    return context->bad ? NO_TOKEN : (int32_t)(hash % SCRIPT_BAD_TOKEN);
+    int32_t favourite = (int32_t)(hash % SCRIPT_BAD_TOKEN);
+    return context->bad ? NO_TOKEN : tilts ? tilted_draw(favourite, tilts) : favourite;
 }
 
 static struct token_score context_score(const struct context *context, int32_t token)
@@ -108,13 +123,14 @@ static struct context context_of(const int32_t *tokens, int length)
     return context;
 }
 
-int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling)
+int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling,
+                             const float *tilts)
 {
     int32_t history[SCRIPT_VOCAB] = {0};
     for (int i = 0; i < length; i++)
         history[tokens[i]] = i < prompt_len ? HISTORY_IN_PROMPT : history[tokens[i]] + 1;
     struct context context = context_of(tokens, length);
-    return context_draw(&context, length, sampling, history);
+    return context_draw(&context, length, sampling, history, tilts);
 }
 
 struct token_score script_expected_score(const int32_t *tokens, int length, int32_t token)
@@ -130,9 +146,10 @@ static uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t count)
     return hash;
 }
 
+/* Of what is fixed before the forward half. */
 static uint64_t step_checksum(const struct step *step)
 {
-    uint64_t hash = hash_bytes(0, step, sizeof *step);
+    uint64_t hash = hash_bytes(0, step, offsetof(struct step, mask_count));
     hash = hash_bytes(hash, step_segments(step), step->segment_count * sizeof(struct segment));
     return hash_bytes(hash, step_tokens(step), step->rows * sizeof(int32_t));
 }
@@ -382,17 +399,37 @@ static void script_forward(struct executor *executor, const struct step *step)
     run_rows(script, pending);
 }
 
+/* NULL if the step has no rules. */
+static const float *tilts_of(const struct step *step, int draw, float tilts[SCRIPT_VOCAB])
+{
+    if (!step_has_rules(step))
+        return NULL;
+    struct rulebook book = {step_rules(step), step_biases(step), step_mask(step, 0), step->limits.mask_words};
+    struct draw_rule rule = book.rules[draw];
+    require(rule.mask < step->mask_count && step->mask_count <= step->draws);
+    require(rule.bias_count <= MAX_BIASES && rule.first_bias + rule.bias_count <= step->bias_count);
+    for (int i = rule.first_bias + 1; i < rule.first_bias + rule.bias_count; i++)
+        require(book.biases[i - 1].token < book.biases[i].token);
+    for (int token = 0; token < SCRIPT_VOCAB; token++)
+        tilts[token] = rule_apply(&book, rule, token, 0);
+    return tilts;
+}
+
 static void script_finish(struct executor *executor, const struct step *step)
 {
     struct script *script = (struct script *)executor;
     struct pending_step *pending = &script->device->pending[(script->enqueued - 1) % STEPS_IN_FLIGHT];
     require(script->device->unfinished == step);
+    require(step_checksum(step) == pending->checksum);
     script->device->unfinished = NULL;
+    script->ruled_steps += step_has_rules(step);
     for (int i = 0; i < step->draws; i++) {
         const struct sampling *sampling = &step_segments(step)[i].sampling;
         struct slot *slot = &script->device->slots[step_segments(step)[i].slot];
         require(slot->cursor.length < executor->context_len);
-        pending->tokens[i] = context_draw(&slot->context, slot->cursor.length, sampling, slot->history);
+        float tilts[SCRIPT_VOCAB];
+        pending->tokens[i] =
+            context_draw(&slot->context, slot->cursor.length, sampling, slot->history, tilts_of(step, i, tilts));
         slot->cursor.token = MAX(pending->tokens[i], 0);
         slot->has_drawn = true;
         if (sampling_has_penalties(sampling))
@@ -405,7 +442,9 @@ static void script_finish(struct executor *executor, const struct step *step)
 static bool script_collect(struct executor *executor, double deadline, struct step_result *result, struct error *err)
 {
     struct script *script = (struct script *)executor;
-    require(script->collected < script->enqueued && !script->device->unfinished);
+    bool between_halves = script->device->unfinished != NULL;
+    require(script->collected < script->enqueued - between_halves);
+    script->waiting_steps += between_halves;
     script->last_deadline = deadline;
     if (script->on_collect)
         script->on_collect(script);
@@ -458,7 +497,8 @@ struct script *script_new(struct script_options options)
                    .history_updates = or_default(options.history_updates, slots * SCRIPT_VOCAB),
                    .snapshot_blocks = options.snapshot_blocks,
                    .captures = or_default(options.captures, 4 * slots),
-                   .transfers = blocks},
+                   .transfers = blocks,
+                   .mask_words = mask_words(SCRIPT_VOCAB)},
         .slots = slots,
         .blocks = blocks,
         .host_blocks = options.host_blocks,

@@ -28,6 +28,7 @@ struct script {
     struct executor executor;
     int enqueued, collected; /* steps */
     int most_in_flight;
+    int ruled_steps, waiting_steps; /* the second had the step before collected between their halves */
     int transfer_polls;
     long copies[COPY_CAPTURE + 1]; /* by kind */
     long blocks_to_host, blocks_from_host;
@@ -47,7 +48,8 @@ bool script_transferring(const struct script *script);
 /* Puts a NaN into a slot's state. */
 void script_corrupt(struct script *script, int slot);
 
-/* What the executor answers, worked out from the tokens alone. */
-int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling);
+/* What the executor answers, worked out from the tokens alone. `tilts` are added to the logits, unless it is NULL. */
+int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling,
+                             const float *tilts);
 /* Of `token` after the first `length` of `tokens`. */
 struct token_score script_expected_score(const int32_t *tokens, int length, int32_t token);

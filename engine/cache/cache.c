@@ -157,7 +157,10 @@ static bool make_room_to_start(struct cache *cache, const struct snapshot *sourc
     const struct store *store = &cache->store;
     int pages = cache_pages_for(length) - (source ? source->node->position / PAGE_TOKENS : 0);
     int extra = MIN(SNAPSHOTS_PER_REQUEST * cache->shelf.own_pages, cache->executor->blocks / SMALL_POOL_DIVISOR);
-    if (shelf_make_room(&cache->shelf, pages + (cache->executor->host_blocks ? extra : 0), source))
+    int blocks = pages + (cache->executor->host_blocks ? extra : 0);
+    if (!shelf_blocks_to_fetch(source))
+        shelf_spare_a_wait(&cache->shelf, blocks);
+    if (shelf_make_room(&cache->shelf, blocks, source))
         return true;
     return !store->tiers[TIER_DEVICE].leaving &&
            store_available(store, TIER_DEVICE) >= pages + shelf_blocks_to_fetch(source);

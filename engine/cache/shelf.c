@@ -196,8 +196,10 @@ bool shelf_make_room(struct shelf *shelf, int blocks, const struct snapshot *wan
 
 uint64_t shelf_fetch(struct shelf *shelf, struct snapshot *snapshot)
 {
-    if (!snapshot->in[TIER_DEVICE].present)
+    if (!snapshot->in[TIER_DEVICE].present) {
         copy_to_tier(shelf, snapshot, TIER_DEVICE);
+        shelf->host_pays_until = tier_clock(shelf, TIER_DEVICE) + 1;
+    }
     uint64_t arrival = 0;
     for (int i = 0; i < snapshot->page_count; i++)
         arrival = MAX(arrival, snapshot->pages[i]->arrival);
@@ -221,6 +223,20 @@ void shelf_demote_ahead(struct shelf *shelf)
             return;
 }
 
+static void drop_until_free(struct shelf *shelf, int blocks)
+{
+    while (store_available(shelf->store, TIER_DEVICE) < blocks)
+        if (!drop_one(shelf, TIER_DEVICE))
+            return;
+}
+
+/* The reserve is there for a need of its size, so one that finds it spent has outrun the bus. */
+void shelf_spare_a_wait(struct shelf *shelf, int blocks)
+{
+    if (blocks <= reserve_blocks(shelf) && tier_clock(shelf, TIER_DEVICE) >= shelf->host_pays_until)
+        drop_until_free(shelf, blocks);
+}
+
 /* A state is there to be had now or never, so this drops where others would demote and wait. While the bus is behind,
  * it also leaves half of the reserve free: new snapshots then cost old ones, and no request its time. */
 static bool make_room_at_once(struct shelf *shelf)
@@ -228,10 +244,7 @@ static bool make_room_at_once(struct shelf *shelf)
     const struct store *store = shelf->store;
     if (store->leased + shelf->own_pages > store_size(store, TIER_DEVICE))
         return false;
-    int wanted = shelf->own_pages + (bus_is_behind(shelf) ? reserve_blocks(shelf) / 2 : 0);
-    while (store_available(store, TIER_DEVICE) < wanted)
-        if (!drop_one(shelf, TIER_DEVICE))
-            break;
+    drop_until_free(shelf, shelf->own_pages + (bus_is_behind(shelf) ? reserve_blocks(shelf) / 2 : 0));
     return store_available(store, TIER_DEVICE) >= shelf->own_pages;
 }
 

@@ -34,6 +34,7 @@ struct shelf {
     int own_pages; /* of each snapshot */
     struct heap order[TIERS];
     int counts[TIERS];
+    double host_pays_until; /* by the device's clock: one turnover after the last fetch */
 };
 
 /* No snapshot may be pinned. */
@@ -50,6 +51,8 @@ void shelf_discard(struct shelf *shelf, struct snapshot *snapshot);
 /* Evicts until the device has `blocks` free, beyond what it takes to fetch `wanted` (pinned, or NULL). False if it has
  * not yet: blocks are on their way to the host, or pinned. */
 bool shelf_make_room(struct shelf *shelf, int blocks, const struct snapshot *wanted);
+/* Frees `blocks` by dropping, where waiting for demotions would slow down traffic that the host tier is not serving. */
+void shelf_spare_a_wait(struct shelf *shelf, int blocks);
 /* The blocks that shelf_fetch() takes. NULL takes none. */
 int shelf_blocks_to_fetch(const struct snapshot *snapshot);
 /* Brings a pinned snapshot to the device. Returns the batch of transfers after which it is there. */

@@ -268,6 +268,35 @@ Test(prefix_cache, a_bus_that_falls_behind_holds_up_no_request)
     rig.script->transfer_polls = 0;
 }
 
+/* Fills the pool, stalls the bus, and says whether strangers that together outgrow the reserve then start at once. */
+static bool a_burst_starts_beside_a_stalled_bus(bool after_a_fetch)
+{
+    enum { BURST = 16, PROMPT = 8 * PAGE_TOKENS };
+    open_cache((struct script_options){.slots = BURST, .blocks = 400, .host_blocks = 2000});
+    struct entry *first = run(stranger(PROMPT, 1));
+    for (int i = 0; i < 50; i++)
+        run(stranger(PROMPT, 1));
+    if (after_a_fetch)
+        cr_assert(run(retry_of(first))->cached_tokens && stats().fetched_tokens);
+
+    rig.script->transfer_polls = 1000;
+    for (int i = 0; i < BURST; i++)
+        rig_request(&rig, PROMPT, 5);
+    rig_turn(&rig);
+    rig.script->transfer_polls = 0;
+    return !stats().waiting;
+}
+
+Test(prefix_cache, while_nothing_comes_back_from_the_host_a_burst_drops_instead_of_waiting)
+{
+    cr_assert(a_burst_starts_beside_a_stalled_bus(false));
+}
+
+Test(prefix_cache, while_the_host_tier_serves_hits_a_burst_waits_for_demotions)
+{
+    cr_assert_not(a_burst_starts_beside_a_stalled_bus(true));
+}
+
 Test(prefix_cache, a_stream_that_waits_for_the_bus_still_keeps_steps_short)
 {
     open_cache((struct script_options){.blocks = 61, .host_blocks = 400, .rows = 2048});

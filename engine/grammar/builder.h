@@ -9,7 +9,9 @@ struct grammar_builder {
     struct grammar *grammar;
     struct work work;
     struct languages languages;
-    struct intern leaves; /* the part already made from each description */
+    struct intern leaves;            /* the part already made from each description */
+    const struct grammar_tags *tags; /* the latest */
+    language unreserved;             /* their raw strings; kept, so that all tools share the automata */
     struct demand {
         grammar_part part;
         char *name;

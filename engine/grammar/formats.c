@@ -47,47 +47,73 @@
 #define BASE64(more) "(?:[A-Za-z0-9" more "]{4})*(?:[A-Za-z0-9" more "]{2}==|[A-Za-z0-9" more "]{3}=)?"
 
 #define WHOLE(pattern) "^" pattern "$"
-/* A label that says what a string is for, and nothing of its text. */
-#define LABEL_ONLY ""
 
-static const struct {
-    const char *name, *pattern;
-} formats[] = {
-    {"date", WHOLE(DATE)},
-    {"time", WHOLE(TIME)},
-    {"date-time", WHOLE(DATE "T" TIME)},
-    {"duration", WHOLE(DURATION)},
-    {"email", WHOLE(EMAIL)},
-    {"idn-email", WHOLE(EMAIL)},
-    {"hostname", WHOLE(HOSTNAME)},
-    {"ipv4", WHOLE(IPV4)},
-    {"ipv6", WHOLE(IPV6)},
-    {"ipvanyaddress", WHOLE("(?:" IPV4 "|" IPV6 ")")},
-    {"uri", WHOLE(URI)},
-    {"url", WHOLE(URI)},
-    {"iri", WHOLE(URI)},
-    {"uri-reference", WHOLE(URI_REFERENCE)},
-    {"iri-reference", WHOLE(URI_REFERENCE)},
-    {"json-pointer", WHOLE("(?:/(?:[^~/]|~[01])*)*")},
-    {"uuid", WHOLE(UUID(HEX, HEX))},
-    {"uuid1", WHOLE(UUID("1", "[89abAB]"))},
-    {"uuid3", WHOLE(UUID("3", "[89abAB]"))},
-    {"uuid4", WHOLE(UUID("4", "[89abAB]"))},
-    {"uuid5", WHOLE(UUID("5", "[89abAB]"))},
-    {"uuid7", WHOLE(UUID("7", "[89abAB]"))},
-    {"byte", WHOLE(BASE64("+/"))},
-    {"base64", WHOLE(BASE64("+/"))},
-    {"binary", LABEL_ONLY},
-    {"password", LABEL_ONLY},
-    {"path", LABEL_ONLY},
-    {"file-path", LABEL_ONLY},
-    {"directory-path", LABEL_ONLY},
+static const struct format formats[] = {
+    {"date", .pattern = WHOLE(DATE)},
+    {"time", .pattern = WHOLE(TIME)},
+    {"date-time", .pattern = WHOLE(DATE "T" TIME)},
+    {"duration", .pattern = WHOLE(DURATION)},
+    {"email", .pattern = WHOLE(EMAIL)},
+    {"idn-email", .pattern = WHOLE(EMAIL)},
+    {"hostname", .pattern = WHOLE(HOSTNAME)},
+    {"ipv4", .pattern = WHOLE(IPV4)},
+    {"ipv6", .pattern = WHOLE(IPV6)},
+    {"ipvanyaddress", .pattern = WHOLE("(?:" IPV4 "|" IPV6 ")")},
+    {"uri", .pattern = WHOLE(URI)},
+    {"url", .pattern = WHOLE(URI)},
+    {"iri", .pattern = WHOLE(URI)},
+    {"uri-reference", .pattern = WHOLE(URI_REFERENCE)},
+    {"iri-reference", .pattern = WHOLE(URI_REFERENCE)},
+    {"json-pointer", .pattern = WHOLE("(?:/(?:[^~/]|~[01])*)*")},
+    {"uuid", .pattern = WHOLE(UUID(HEX, HEX))},
+    {"uuid1", .pattern = WHOLE(UUID("1", "[89abAB]"))},
+    {"uuid3", .pattern = WHOLE(UUID("3", "[89abAB]"))},
+    {"uuid4", .pattern = WHOLE(UUID("4", "[89abAB]"))},
+    {"uuid5", .pattern = WHOLE(UUID("5", "[89abAB]"))},
+    {"uuid7", .pattern = WHOLE(UUID("7", "[89abAB]"))},
+    {"byte", .pattern = WHOLE(BASE64("+/"))},
+    {"base64", .pattern = WHOLE(BASE64("+/"))},
+    {"int8", .minimum = "-128", .maximum = "127"},
+    {"uint8", .minimum = "0", .maximum = "255"},
+    {"int16", .minimum = "-32768", .maximum = "32767"},
+    {"uint16", .minimum = "0", .maximum = "65535"},
+    {"int32", .minimum = "-2147483648", .maximum = "2147483647"},
+    {"uint32", .minimum = "0", .maximum = "4294967295"},
+    {"int64", .minimum = "-9223372036854775808", .maximum = "9223372036854775807"},
+    {"uint64", .minimum = "0", .maximum = "18446744073709551615"},
+    {"uint", .minimum = "0", .maximum = "18446744073709551615"},
+    /* These say what a value is for. */
+    {.name = "binary"},
+    {.name = "password"},
+    {.name = "path"},
+    {.name = "file-path"},
+    {.name = "directory-path"},
+    {.name = "float"},
+    {.name = "double"},
+    /* zod's own. */
+    {"base64url", .needs_pattern = true},
+    {"cidrv4", .needs_pattern = true},
+    {"cidrv6", .needs_pattern = true},
+    {"cuid", .needs_pattern = true},
+    {"cuid2", .needs_pattern = true},
+    {"e164", .needs_pattern = true},
+    {"ends_with", .needs_pattern = true},
+    {"guid", .needs_pattern = true},
+    {"hex", .needs_pattern = true},
+    {"includes", .needs_pattern = true},
+    {"ksuid", .needs_pattern = true},
+    {"lowercase", .needs_pattern = true},
+    {"nanoid", .needs_pattern = true},
+    {"starts_with", .needs_pattern = true},
+    {"ulid", .needs_pattern = true},
+    {"uppercase", .needs_pattern = true},
+    {"xid", .needs_pattern = true},
 };
 
-const char *format_pattern(const char *name)
+const struct format *format_find(const char *name)
 {
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
         if (!strcmp(name, formats[i].name))
-            return formats[i].pattern;
+            return &formats[i];
     return NULL;
 }

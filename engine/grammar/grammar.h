@@ -82,6 +82,8 @@ enum grammar_type {
  * string is raw text; other values are JSON, or Python's True, False and None. */
 struct grammar_tags {
     const char *before_name, *after_name, *after_value;
+    const char *name_pattern; /* what the tags can carry, within `max_name_bytes` */
+    int max_name_bytes;
     const char *const *reserved; /* no line of a raw string starts with one of these; NULL ends the list */
     /* The types that the reader may give a member's text, or an undeclared member's if `name` is NULL. Only these are
      * written, and no raw string could be taken for another of them. */

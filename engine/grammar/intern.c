@@ -52,6 +52,11 @@ void words_sort(struct words *words)
     words->count = kept;
 }
 
+bool words_search(const int32_t *sorted, size_t count, int32_t word)
+{
+    return count && bsearch(&word, sorted, count, sizeof word, compare_words);
+}
+
 static uint32_t hash_words(const int32_t *words, size_t count)
 {
     uint64_t hash = count;
@@ -124,6 +129,11 @@ int32_t intern_add_bytes(struct intern *table, int32_t tag, const void *bytes, s
     int32_t id = intern_add(table, words, count);
     free(words);
     return id;
+}
+
+const void *intern_bytes(const struct intern *table, int32_t id)
+{
+    return table->entries[id].words + 2;
 }
 
 void intern_free(struct intern *table)

@@ -16,6 +16,7 @@ void words_extend(struct words *words, const int32_t *items, size_t count);
 bool words_contain(const struct words *words, int32_t word);
 /* Ascending, without repeats. */
 void words_sort(struct words *words);
+bool words_search(const int32_t *sorted, size_t count, int32_t word);
 
 #define WORDS(...) (const int32_t[]){__VA_ARGS__}, sizeof((const int32_t[]){__VA_ARGS__}) / sizeof(int32_t)
 
@@ -36,4 +37,6 @@ struct intern {
 /* Ids count from 0, in the order of first appearance. */
 int32_t intern_add(struct intern *table, const int32_t *words, size_t count);
 int32_t intern_add_bytes(struct intern *table, int32_t tag, const void *bytes, size_t length);
+/* The bytes that intern_add_bytes() was given, with a NUL after them. */
+const void *intern_bytes(const struct intern *table, int32_t id);
 void intern_free(struct intern *table);

@@ -61,7 +61,7 @@ static struct decimal decimal_of_double(double value)
     return decimal;
 }
 
-static struct decimal decimal_of(const cJSON *number)
+struct decimal decimal_of(const cJSON *number)
 {
     bool exact = number->valuestring && !json_is_float(number) && strlen(number->valuestring) <= NUMBER_MAX_CHARACTERS;
     return exact ? decimal_parse(number->valuestring) : decimal_of_double(number->valuedouble);
@@ -214,8 +214,9 @@ static bool read_symbol(const struct number_rule *rule, struct reading *reading,
         reading->exponent_sign = symbol == '-' ? -1 : 1;
         return phase == EXPONENT_SIGN && move_to(reading, EXPONENT_START);
     }
-    if (symbol == '.')
-        return rule->fractions && (phase == ZERO || phase == WHOLE) && move_to(reading, POINT);
+    if (symbol == '.') /* A reader would round a long multiple of an integer if it ended in ".0". */
+        return rule->fractions && (!rule->divisor || rule->divisor_places) && (phase == ZERO || phase == WHOLE) &&
+               move_to(reading, POINT);
     if (symbol == 'e' || symbol == 'E')
         return rule->fractions && !rule->divisor && (phase == WHOLE || phase == FRACTION) && reading->magnitude == 1 &&
                move_to(reading, EXPONENT_SIGN);

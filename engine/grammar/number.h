@@ -26,6 +26,8 @@ struct number_rule {
     int32_t divisor, divisor_places; /* a multiple of divisor / 10^places, unless 0 */
 };
 
+struct decimal decimal_of(const cJSON *number);
+
 /* Keeps the tighter bound. Set `fractions` first. */
 void number_rule_bound(struct number_rule *rule, enum number_side side, const cJSON *bound, bool exclusive);
 bool number_rule_multiple(struct number_rule *rule, const cJSON *divisor, struct work *work);

@@ -385,7 +385,7 @@ static struct rest prepend(struct parser *parser, int32_t index, enum pattern_re
     case AHEAD:
         return provided(languages, prepend(parser, node.a, reading, anything).moved, rest);
     case NOT_AHEAD:
-        term = prepend(parser, node.a, reading == PATTERN_SURELY ? PATTERN_MAYBE : PATTERN_SURELY, anything).moved;
+        term = prepend(parser, node.a, pattern_opposite(reading), anything).moved;
         return provided(languages, language_not(languages, term), rest);
     default:
         return rest;

@@ -10,3 +10,9 @@ enum pattern_reading { PATTERN_SURELY, PATTERN_MAYBE };
 
 /* The texts in which the pattern matches somewhere. */
 language pattern_compile(struct languages *languages, const char *pattern, enum pattern_reading reading);
+
+/* The reading to use under a negation. */
+static inline enum pattern_reading pattern_opposite(enum pattern_reading reading)
+{
+    return reading == PATTERN_SURELY ? PATTERN_MAYBE : PATTERN_SURELY;
+}

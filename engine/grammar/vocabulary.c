@@ -12,12 +12,12 @@ enum { MAX_INDEX = (1 << 24) - 1 };
         0x80, 0xBF                                                                                                     \
     }
 
-/* Left out of ASCII: controls, the quote, the backslash, and "<", which may close a raw string. Left out beyond it: the
- * blocks that hold spaces and line ends, which \S and "." treat differently from their neighbours. */
+/* Left out of ASCII: controls, the quote, the backslash, and the "<=>" of tags, which close a raw string. Left out
+ * beyond it: the blocks that hold spaces and line ends, which \S and "." treat differently from their neighbours. */
 const struct plain_row plain_rows[] = {
     {1, {{' ', '!'}}},
     {1, {{'#', ';'}}},
-    {1, {{'=', '['}}},
+    {1, {{'?', '['}}},
     {1, {{']', '~'}}},
     {2, {{0xC3, 0xDF}, TAIL}},
     {3, {{0xE0, 0xE0}, {0xA0, 0xBF}, TAIL}},

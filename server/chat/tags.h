@@ -4,3 +4,7 @@
 #define TAG_START_TURN "<|im_start|>"
 #define TAG_OPEN_REASONING "<think>"
 #define TAG_CLOSE_REASONING "</think>"
+#define TAG_OPEN_CALL "<tool_call>"
+#define TAG_CLOSE_CALL "</tool_call>"
+#define TAG_OPEN_RESULT "<tool_response>"
+#define TAG_CLOSE_RESULT "</tool_response>"

@@ -1,0 +1,4 @@
+TEST_DRIVERS += $(BUILD)/test/grammar/driver
+
+$(BUILD)/test/grammar/driver: %: %.o $(BUILD)/libdeltad.a
+	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LDLIBS)

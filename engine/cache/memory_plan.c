@@ -121,11 +121,24 @@ static struct memory_plan draft_balanced(const struct plan_request *request, int
     return plan;
 }
 
+static bool holds_the_context(const struct plan_request *request, const struct memory_plan *plan)
+{
+    return cache_bytes(request, plan) >= plan->state_bytes + plan->capacity.max_pages * plan->block_bytes;
+}
+
+/* The default slots give way to a context that was asked for, if that makes it fit. */
 static struct memory_plan draft_with_rows(const struct plan_request *request, int rows, int context_len)
 {
-    int slots = request->options->max_num_seqs;
-    return slots ? draft(request, slots, rows, context_len)
-                 : draft_balanced(request, MIN(defaults_for(request).slots, rows), rows, context_len);
+    const struct engine_options *options = request->options;
+    if (options->max_num_seqs)
+        return draft(request, options->max_num_seqs, rows, context_len);
+    struct memory_plan balanced = draft_balanced(request, MIN(defaults_for(request).slots, rows), rows, context_len);
+    for (int slots = balanced.slots; options->max_model_len && slots > 0; slots--) {
+        struct memory_plan plan = draft(request, slots, rows, context_len);
+        if (holds_the_context(request, &plan))
+            return plan;
+    }
+    return balanced;
 }
 
 /* On a small card, the default chunk shrinks until it takes no more memory than it leaves. */

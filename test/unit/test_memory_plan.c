@@ -200,6 +200,16 @@ Test(memory_plan, a_default_gives_way_to_a_setting)
     options = (struct engine_options){.max_num_seqs = 600, .cache_bytes = 32 * GIB};
     assert_planned();
     cr_assert_eq(plan.capacity.limits.rows, 600);
+
+    describe("9B", SMALL_CARD);
+    assert_planned();
+    struct memory_plan usual = plan;
+    options.max_model_len = usual.context_len * 3 / 2;
+    assert_planned();
+    cr_assert(plan.context_len == options.max_model_len && 1 < plan.slots && plan.slots < usual.slots);
+    options.max_model_len = config.max_positions;
+    assert_planned();
+    cr_assert_eq(plan.slots, usual.slots, "no number of slots makes that fit");
 }
 
 Test(memory_plan, a_refusal_names_a_value_that_works)

@@ -1,5 +1,7 @@
 /* Times the planning of steps with 256 running sequences and 100,000 nodes in the prefix tree. The pool is full, so
- * every new snapshot evicts one, and each sequence that ends is followed by the next turn of its conversation. */
+ * every new snapshot evicts one, and each sequence that ends is followed by the next turn of its conversation.
+ * The same steps are replayed, and each counts with its best time, so that the slowest is not the machine's noise. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -16,6 +18,7 @@ enum {
     MOST_OUTPUT = 400,
     WARM_UP_STEPS = 3000,
     TIMED_STEPS = 5000,
+    REPLAYS = 5,
     LONGEST = 60000,
 };
 
@@ -88,9 +91,13 @@ static int compare_seconds(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-int main(void)
+struct averages {
+    double sequences, nodes;
+};
+
+static struct averages replay(double *best_seconds)
 {
-    static double seconds[TIMED_STEPS];
+    requests = rolls = 0;
     conversations = memory_new(DRY_RUN_SLOTS, sizeof *conversations);
     dry_run_open(&run, BLOCKS, BLOCKS / 2);
     fill_cache();
@@ -99,20 +106,31 @@ int main(void)
     for (int i = 0; i < WARM_UP_STEPS; i++)
         turn();
 
-    double running = 0, nodes = 0;
+    struct averages averages = {0};
     for (int i = 0; i < TIMED_STEPS; i++) {
         turn();
-        seconds[i] = run.plan_seconds;
+        best_seconds[i] = fmin(best_seconds[i], run.plan_seconds);
         struct engine_stats stats = scheduler_stats(run.scheduler);
-        running += stats.slots_used;
-        nodes += (double)stats.tree_nodes;
+        averages.sequences += (double)stats.slots_used / TIMED_STEPS;
+        averages.nodes += (double)stats.tree_nodes / TIMED_STEPS;
     }
-    qsort(seconds, TIMED_STEPS, sizeof *seconds, compare_seconds);
-    printf("%d steps, with %.0f sequences and %.0f nodes on average\n", TIMED_STEPS, running / TIMED_STEPS,
-           nodes / TIMED_STEPS);
-    printf("microseconds to plan one: median %.0f, 99th percentile %.0f, most %.0f\n", 1e6 * seconds[TIMED_STEPS / 2],
-           1e6 * seconds[TIMED_STEPS * 99 / 100], 1e6 * seconds[TIMED_STEPS - 1]);
     dry_run_close(&run);
     free(conversations);
+    return averages;
+}
+
+int main(void)
+{
+    static double seconds[TIMED_STEPS];
+    for (int i = 0; i < TIMED_STEPS; i++)
+        seconds[i] = INFINITY;
+    struct averages averages;
+    for (int i = 0; i < REPLAYS; i++)
+        averages = replay(seconds);
+    qsort(seconds, TIMED_STEPS, sizeof *seconds, compare_seconds);
+    printf("%d steps, with %.0f sequences and %.0f nodes on average\n", TIMED_STEPS, averages.sequences,
+           averages.nodes);
+    printf("microseconds to plan one, at best of %d: median %.0f, 99th percentile %.0f, most %.0f\n", REPLAYS,
+           1e6 * seconds[TIMED_STEPS / 2], 1e6 * seconds[TIMED_STEPS * 99 / 100], 1e6 * seconds[TIMED_STEPS - 1]);
     return EXIT_SUCCESS;
 }

@@ -75,13 +75,16 @@ def test_each_turn_computes_only_the_last_answer_and_the_new_message(lean):
 
 
 @pytest.mark.parametrize(("system_tokens", "user_tokens"), [(480, 10), (20_000, 2000)])
-def test_shared_system_text_hits_on_its_second_use(lean, system_tokens, user_tokens):
+def test_shared_system_text_and_tools_hit_on_their_second_use(lean, system_tokens, user_tokens):
     system = say("system", text_of(lean, system_tokens, f"{system_tokens} rules"))
+    tools = [{"type": "function", "function": {"name": f"tool{system_tokens}", "description": "Adds."}}]
     first, second = (
-        chat(lean, messages=[system, say("user", text_of(lean, user_tokens, topic))]) for topic in ("one", "two")
+        chat(lean, messages=[system, say("user", text_of(lean, user_tokens, topic))], tools=tools, tool_choice="none")
+        for topic in ("one", "two")
     )
     assert cached(first) == 0
-    assert cached(second) >= system_tokens
+    assert cached(second) > system_tokens
+    assert computed(second) <= user_tokens + SLACK
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 128, 1000])
@@ -118,6 +121,16 @@ def test_a_follow_up_after_a_tool_loop_keeps_the_first_query_though_the_pool_is_
         assert daemon.metric("deltad:prefix_cache_snapshots") < 40
         follow_up = chat(daemon, messages=[*messages, say("assistant", "Done."), say("user", "Now more.")])
         assert query_end < cached(follow_up) < query_end + SLACK
+
+
+def test_with_preserved_thinking_a_follow_up_computes_only_the_new_message(roomy):
+    """The test model answers this, and ends its turn by itself."""
+    fields = {"chat_template_kwargs": {"preserve_thinking": True}, "ignore_eos": False, "max_tokens": 100}
+    messages = [say("user", "What is 7 + 8?")]
+    first = chat(roomy, messages=messages, **fields)
+    second = chat(roomy, messages=[*messages, first["choices"][0]["message"], say("user", "And 2 + 2?")], **fields)
+    assert first["usage"]["completion_tokens_details"]["reasoning_tokens"] > 0
+    assert cached(second) >= first["usage"]["total_tokens"] - 1
 
 
 def test_a_prompt_that_holds_the_last_output_computes_only_what_is_new(roomy):

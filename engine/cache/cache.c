@@ -7,9 +7,8 @@
 #include "engine/cache/copies.h"
 
 enum {
-    SNAPSHOTS_PER_REQUEST = 4, /* as a rule */
-    SMALL_POOL_DIVISOR = 4,    /* room for snapshots to come is never more than this share of the blocks */
-    UNLEASED_DIVISOR = 32,     /* see cache_shareable_pages() */
+    SMALL_POOL_DIVISOR = 4, /* leases leave room for a snapshot only if it is at most this share of the blocks */
+    UNLEASED_DIVISOR = 32,  /* see cache_shareable_pages() */
 };
 
 struct cache {
@@ -151,19 +150,35 @@ static void start_from(struct cache *cache, struct cache_lease *lease, struct sn
     }
 }
 
-/* With a host tier it also makes room for the snapshots to come, which could only drop what is in their way. */
-static bool make_room_to_start(struct cache *cache, const struct snapshot *source, int length)
+/* A lone client's last request may still hold a slot when its next one arrives. */
+static bool is_crowded(const struct cache *cache)
+{
+    return cache_slots_used(cache) > 1;
+}
+
+/* A snapshot cannot wait for room, and drops what is in its way. So with a host tier, the room is made beforehand. */
+static int blocks_for_snapshots(const struct cache *cache, int snapshots)
+{
+    return cache->executor->host_blocks ? snapshots * cache->shelf.own_pages : 0;
+}
+
+/* It waits for the `extra` blocks only while more are on their way. */
+static bool make_room(struct cache *cache, int pages, int extra, const struct snapshot *source)
 {
     const struct store *store = &cache->store;
-    int pages = cache_pages_for(length) - (source ? source->node->position / PAGE_TOKENS : 0);
-    int extra = MIN(SNAPSHOTS_PER_REQUEST * cache->shelf.own_pages, cache->executor->blocks / SMALL_POOL_DIVISOR);
-    int blocks = pages + (cache->executor->host_blocks ? extra : 0);
-    if (!shelf_blocks_to_fetch(source))
-        shelf_spare_a_wait(&cache->shelf, blocks);
-    if (shelf_make_room(&cache->shelf, blocks, source))
+    if (shelf_make_room(&cache->shelf, pages + extra, source))
         return true;
-    return !store->tiers[TIER_DEVICE].leaving &&
-           store_available(store, TIER_DEVICE) >= pages + shelf_blocks_to_fetch(source);
+    bool more_to_come = store->tiers[TIER_DEVICE].leaving || (!is_crowded(cache) && cache->copies.count);
+    return !more_to_come && store_available(store, TIER_DEVICE) >= pages + shelf_blocks_to_fetch(source);
+}
+
+/* Those that the prefill is to take, and the one at the end. */
+static int snapshots_to_come(const struct cache_path *path, int start)
+{
+    int count = 1;
+    for (const struct prefix_node *node = path->tip; node && node->position > start; node = node->parent)
+        count += path_wants_snapshot(node);
+    return count;
 }
 
 enum cache_answer cache_acquire(struct cache *cache, struct cache_lease *lease, struct cache_path *path,
@@ -173,14 +188,19 @@ enum cache_answer cache_acquire(struct cache *cache, struct cache_lease *lease, 
     bool may_reuse = cache_pages_for(need->length) + cache->shelf.own_pages <= cache->executor->blocks;
     int limit = may_reuse ? need->reuse_limit : 0;
     struct snapshot *source = path_nearest_snapshot(path->tip, limit);
-    if ((source && !source->confirmed) || follow_leader(path, source ? source->node->position : 0, limit))
+    int start = source ? source->node->position : 0;
+    if ((source && !source->confirmed) || follow_leader(path, start, limit))
         return CACHE_FOLLOW;
     if (!fits(cache, source, need))
         return CACHE_FULL;
 
     if (source)
         shelf_pin(&cache->shelf, source);
-    if (!make_room_to_start(cache, source, need->length)) {
+    int pages = cache_pages_for(need->length) - start / PAGE_TOKENS;
+    int extra = blocks_for_snapshots(cache, snapshots_to_come(path, start));
+    if (!shelf_blocks_to_fetch(source))
+        shelf_spare_a_wait(&cache->shelf, pages + extra, is_crowded(cache));
+    if (!make_room(cache, pages, MAX(extra, shelf_headroom(&cache->shelf)), source)) {
         if (source)
             shelf_unpin(&cache->shelf, source);
         return CACHE_SOON;
@@ -198,9 +218,12 @@ enum cache_answer cache_extend(struct cache *cache, struct cache_lease *lease, i
 {
     if (cache_pages_for(length) <= lease->page_count)
         return CACHE_GRANTED;
-    if (leasable_pages(cache, cache_slots_used(cache), 0) < 1)
+    if (leasable_pages(cache, cache_slots_used(cache), 0) < 1) {
+        shelf_expect_fetches(&cache->shelf); /* of the sequence that is to be preempted */
         return CACHE_FULL;
-    if (!shelf_make_room(&cache->shelf, 1, NULL))
+    }
+    shelf_spare_a_wait(&cache->shelf, 1, is_crowded(cache));
+    if (!make_room(cache, 1, is_crowded(cache) ? 0 : blocks_for_snapshots(cache, 1), NULL))
         return CACHE_SOON;
     add_page(cache, lease, store_new_page(&cache->store));
     return CACHE_GRANTED;

@@ -194,11 +194,16 @@ bool shelf_make_room(struct shelf *shelf, int blocks, const struct snapshot *wan
     return store_available(shelf->store, TIER_DEVICE) >= blocks + shelf_blocks_to_fetch(wanted);
 }
 
+void shelf_expect_fetches(struct shelf *shelf)
+{
+    shelf->host_pays_until = tier_clock(shelf, TIER_DEVICE) + 1;
+}
+
 uint64_t shelf_fetch(struct shelf *shelf, struct snapshot *snapshot)
 {
     if (!snapshot->in[TIER_DEVICE].present) {
         copy_to_tier(shelf, snapshot, TIER_DEVICE);
-        shelf->host_pays_until = tier_clock(shelf, TIER_DEVICE) + 1;
+        shelf_expect_fetches(shelf);
     }
     uint64_t arrival = 0;
     for (int i = 0; i < snapshot->page_count; i++)
@@ -230,21 +235,30 @@ static void drop_until_free(struct shelf *shelf, int blocks)
             return;
 }
 
-/* The reserve is there for a need of its size, so one that finds it spent has outrun the bus. */
-void shelf_spare_a_wait(struct shelf *shelf, int blocks)
+static bool host_pays(const struct shelf *shelf)
 {
-    if (blocks <= reserve_blocks(shelf) && tier_clock(shelf, TIER_DEVICE) >= shelf->host_pays_until)
+    return tier_clock(shelf, TIER_DEVICE) < shelf->host_pays_until;
+}
+
+int shelf_headroom(const struct shelf *shelf)
+{
+    return host_pays(shelf) ? reserve_blocks(shelf) / 2 : 0;
+}
+
+/* The reserve is there for a need of its size, so one that finds it spent has outrun the bus. */
+void shelf_spare_a_wait(struct shelf *shelf, int blocks, bool crowded)
+{
+    if (!host_pays(shelf) && blocks <= reserve_blocks(shelf) && (crowded || bus_is_behind(shelf)))
         drop_until_free(shelf, blocks);
 }
 
-/* A state is there to be had now or never, so this drops where others would demote and wait. While the bus is behind,
- * it also leaves half of the reserve free: new snapshots then cost old ones, and no request its time. */
+/* A state is there to be had now or never, so this drops where others would demote and wait. */
 static bool make_room_at_once(struct shelf *shelf)
 {
     const struct store *store = shelf->store;
     if (store->leased + shelf->own_pages > store_size(store, TIER_DEVICE))
         return false;
-    drop_until_free(shelf, shelf->own_pages + (bus_is_behind(shelf) ? reserve_blocks(shelf) / 2 : 0));
+    drop_until_free(shelf, shelf->own_pages);
     return store_available(store, TIER_DEVICE) >= shelf->own_pages;
 }
 

@@ -34,7 +34,7 @@ struct shelf {
     int own_pages; /* of each snapshot */
     struct heap order[TIERS];
     int counts[TIERS];
-    double host_pays_until; /* by the device's clock: one turnover after the last fetch */
+    double host_pays_until; /* by the device's clock */
 };
 
 /* No snapshot may be pinned. */
@@ -51,14 +51,20 @@ void shelf_discard(struct shelf *shelf, struct snapshot *snapshot);
 /* Evicts until the device has `blocks` free, beyond what it takes to fetch `wanted` (pinned, or NULL). False if it has
  * not yet: blocks are on their way to the host, or pinned. */
 bool shelf_make_room(struct shelf *shelf, int blocks, const struct snapshot *wanted);
-/* Frees `blocks` by dropping, where waiting for demotions would slow down traffic that the host tier is not serving. */
-void shelf_spare_a_wait(struct shelf *shelf, int blocks);
 /* The blocks that shelf_fetch() takes. NULL takes none. */
 int shelf_blocks_to_fetch(const struct snapshot *snapshot);
 /* Brings a pinned snapshot to the device. Returns the batch of transfers after which it is there. */
 uint64_t shelf_fetch(struct shelf *shelf, struct snapshot *snapshot);
 /* Demotes ahead of need, so that hardly anyone has to wait for a transfer. */
 void shelf_demote_ahead(struct shelf *shelf);
+
+/* Counts the host tier as serving, for one turnover of the device. Every fetch does. */
+void shelf_expect_fetches(struct shelf *shelf);
+/* While it is serving: the blocks that a new sequence should leave free, for the snapshots of those that run. */
+int shelf_headroom(const struct shelf *shelf);
+/* Frees `blocks` by dropping, where waiting for demotions would slow down traffic that the host tier is not serving.
+ * Unless the device is `crowded` with other requests, that takes a long queue on the bus. */
+void shelf_spare_a_wait(struct shelf *shelf, int blocks, bool crowded);
 
 /* The tokens that a snapshot at the node saves over the nearest one above it. */
 int shelf_gain(const struct prefix_node *node);

@@ -75,11 +75,11 @@ def through_preemption(daemon: Daemon) -> list[Run]:
 
 
 # With the blocks on the device and the size of the host tier that each needs. A snapshot takes 5 blocks on the CPU and
-# 8 on a GPU. All of them reach the host only if a quarter of the pool holds the two that a request takes.
+# 8 on a GPU.
 SCENARIOS: dict[str, tuple[Callable[[Daemon], list[Run]], int, float]] = {
     "around_edges": (around_edges, 2000, 0),
     "after_eviction": (after_eviction, 44, 0),
-    "from_the_host": (from_the_host, 72, 0.25),
+    "from_the_host": (from_the_host, 44, 0.25),
     "through_preemption": (through_preemption, 44, 0.25),
 }
 

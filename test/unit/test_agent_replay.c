@@ -27,6 +27,8 @@ enum {
     PROJECTS = 4, /* agents of one project have the same system text */
 };
 
+static const double BLOCK_SECONDS = 0.0014; /* 1.5 GB/s, as into host memory that is touched for the first time */
+
 struct agent {
     struct conversation conversation;
     struct token_list latest; /* its last prompt, then the output that it is given */
@@ -215,6 +217,7 @@ static void replay(const char *template_name, bool with_reasoning, int blocks, i
     echoes_reasoning = with_reasoning;
     dry_run_open(&run, blocks, host_blocks);
     run.draw = draw;
+    run.block_seconds = BLOCK_SECONDS;
     for (int i = 0; i < AGENTS; i++)
         start_agent(&agents[i], i % PROJECTS);
     while (!scheduler_idle(run.scheduler)) {

@@ -268,6 +268,29 @@ Test(prefix_cache, a_bus_that_falls_behind_holds_up_no_request)
     rig.script->transfer_polls = 0;
 }
 
+Test(prefix_cache, a_lone_client_loses_nothing_to_a_late_bus_however_small_the_pool)
+{
+    enum { CONVERSATIONS = 12, OUTPUTS = 70 };
+    for (int blocks = 24; blocks < 200; blocks += 7) {
+        if (rig.ledger.count)
+            drain_and_close();
+        open_cache((struct script_options){.blocks = blocks, .host_blocks = 1000, .transfer_polls = 500});
+        struct entry *latest[CONVERSATIONS];
+        for (int turn = 0; turn < 2 * CONVERSATIONS; turn++) {
+            const struct entry *before = turn < CONVERSATIONS ? NULL : latest[turn - CONVERSATIONS];
+            struct entry *entry = before ? turn_after(before, 20, OUTPUTS) : stranger(120 + 9 * turn, OUTPUTS);
+            rig_submit(&rig, entry);
+            while (!entry->ended)
+                rig_turn(&rig);
+            cr_assert_eq(entry->cached_tokens, before ? entry_length(before) - 1 : 0, "turn %d on %d blocks", turn,
+                         blocks);
+            latest[turn % CONVERSATIONS] = entry;
+        }
+        for (int id = 0; id < CONVERSATIONS; id++)
+            cr_assert_eq(run(retry_of(rig.ledger.entries[id]))->cached_tokens, 119 + 9 * id, "on %d blocks", blocks);
+    }
+}
+
 /* Fills the pool, stalls the bus, and says whether strangers that together outgrow the reserve then start at once. */
 static bool a_burst_starts_beside_a_stalled_bus(bool after_a_fetch)
 {
@@ -306,12 +329,16 @@ Test(prefix_cache, a_stream_that_waits_for_the_bus_still_keeps_steps_short)
     struct entry *stream = rig_request(&rig, PAGE_TOKENS - 20, 200);
     while (stream->outputs < 2)
         rig_turn(&rig);
-    struct entry *cold = stranger(40 * PAGE_TOKENS, 1);
-    for (int i = 1; i <= 4; i++)
-        entry_add_boundary(cold, i * PAGE_TOKENS);
+    /* It starts from the host tier, which is then worth a wait. */
+    struct entry *cold = fork_of(rig.ledger.entries[0], 900, 48 * PAGE_TOKENS);
     rig_submit(&rig, cold);
-    while (stats().running < 2)
+    while (!rig.script->copies[COPY_RESTORE])
         rig_turn(&rig);
+    /* It asks for snapshots that no room was made for, and they take the stream's next page. */
+    struct entry *follower = retry_of(cold);
+    for (int i = 1; i <= 4; i++)
+        entry_add_boundary(follower, (16 + i) * PAGE_TOKENS);
+    rig_submit(&rig, follower);
 
     rig.script->transfer_polls = 1000;
     int steps_sat_out = 0;

@@ -1,5 +1,6 @@
 #include "test/unit/support/dry_run.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "engine/base/clock.h"
@@ -37,6 +38,7 @@ void dry_run_close(struct dry_run *run)
     event_list_free(&run->events);
     free(run->tokens);
     free(run->faults);
+    free(run->batch_ends);
 }
 
 void dry_run_submit(struct dry_run *run, struct engine_request request)
@@ -52,6 +54,13 @@ void dry_run_submit(struct dry_run *run, struct engine_request request)
     scheduler_add(run->scheduler, sequence);
 }
 
+static void send_batch(struct dry_run *run, int blocks)
+{
+    double start = fmax(run->now, run->batches ? run->batch_ends[run->batches - 1] : 0);
+    run->batch_ends = memory_grow(run->batch_ends, &run->batch_capacity, run->batches + 1, sizeof start);
+    run->batch_ends[run->batches++] = start + blocks * run->block_seconds;
+}
+
 static void complete(struct dry_run *run)
 {
     const struct step *step = run->in_flight[run->completed++ % STEPS_IN_FLIGHT];
@@ -59,19 +68,26 @@ static void complete(struct dry_run *run)
     for (int i = 0; run->draw && i < step->draws; i++)
         run->tokens[i] = run->draw(segments[i].sampling.seed, segments[i].position + segments[i].rows);
     run->prefilled += step->rows - step->decodes;
-    run->transfers_done += step->transfer_count > 0;
+    if (step->transfer_count)
+        send_batch(run, step->transfer_count);
+    double seconds = FIXED_STEP_SECONDS + step->rows * ROW_SECONDS;
+    run->now += seconds;
     struct step_result result = {.tokens = run->tokens, .faults = run->faults};
-    scheduler_complete(run->scheduler, &result, FIXED_STEP_SECONDS + step->rows * ROW_SECONDS);
+    scheduler_complete(run->scheduler, &result, seconds);
 }
 
 void dry_run_turn(struct dry_run *run)
 {
+    while (run->batches_done < run->batches && run->batch_ends[run->batches_done] <= run->now)
+        run->batches_done++;
     double start = clock_now();
-    scheduler_finish_transfers(run->scheduler, run->transfers_done);
+    scheduler_finish_transfers(run->scheduler, run->batches_done);
     const struct step *step = scheduler_plan(run->scheduler);
     run->plan_seconds = clock_now() - start;
     if (step)
         run->in_flight[run->planned++ % STEPS_IN_FLIGHT] = step;
     if (run->planned - run->completed >= (step ? STEPS_IN_FLIGHT : 1))
         complete(run);
+    else if (!step && run->batches_done < run->batches)
+        run->now = run->batch_ends[run->batches_done];
 }

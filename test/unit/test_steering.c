@@ -176,6 +176,27 @@ Test(steering, preemption_loses_no_place_in_the_budget_or_the_grammar)
     }
 }
 
+Test(steering, many_choices_share_a_prompt_and_a_grammar_but_not_their_place_in_it)
+{
+    enum { CHOICES = 128 };
+    struct engine_steering steering = {.min_tokens = 3, .reasoning = budget_of(2), .grammar = oracle_grammar()};
+    const struct entry *first = submit(50, STOP, steering);
+    for (int i = 1; i < CHOICES; i++) {
+        struct entry *choice = ledger_fork(&rig.ledger, first, PROMPT, PROMPT, 50);
+        choice->request.steering = steering;
+        choice->sibling = i;
+        entry_stop_at(choice, STOP);
+        rig_submit(&rig, choice);
+    }
+    rig_drain(&rig);
+    int other_lengths = 0;
+    for (int i = 0; i < CHOICES; i++) {
+        cr_assert_eq(rig.ledger.entries[i]->end, END_STOP);
+        other_lengths += rig.ledger.entries[i]->outputs != first->outputs;
+    }
+    cr_assert(other_lengths > 0 && scheduler_stats(rig.scheduler).cached_tokens > 0);
+}
+
 static void assert_refused(struct engine_steering steering, const char *message)
 {
     struct engine_request request = rig.ledger.entries[0]->request;

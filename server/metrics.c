@@ -56,6 +56,7 @@ struct histogram {
 
 struct tallies {
     struct histogram histograms[HISTOGRAM_COUNT];
+    uint64_t counters[COUNTER_COUNT];
     uint64_t requests[END_COUNT];
 };
 
@@ -121,6 +122,13 @@ void metrics_observe(struct metrics *metrics, enum histogram_id histogram, doubl
     pthread_mutex_lock(&metrics->lock);
     metrics->tallies.histograms[histogram].counts[bucket]++;
     metrics->tallies.histograms[histogram].sum += value;
+    pthread_mutex_unlock(&metrics->lock);
+}
+
+void metrics_count(struct metrics *metrics, enum counter_id counter)
+{
+    pthread_mutex_lock(&metrics->lock);
+    metrics->tallies.counters[counter]++;
     pthread_mutex_unlock(&metrics->lock);
 }
 
@@ -219,6 +227,21 @@ static void print_requests(const struct metrics *metrics, const uint64_t *reques
                       requests[end]);
 }
 
+static void print_counters(const struct metrics *metrics, const uint64_t *counters, struct buffer *out)
+{
+    static const struct {
+        const char *name, *help;
+    } rows[COUNTER_COUNT] = {
+        [COUNTER_REPAIRED_CALLS] = {"deltad:repaired_tool_calls_total",
+                                    "Replies with a call that lacked a tag or stood in the reasoning."},
+        [COUNTER_UNANSWERED] = {"deltad:unanswered_total", "Turns that the model ended inside its reasoning."},
+    };
+    for (int i = 0; i < COUNTER_COUNT; i++) {
+        print_heading(out, rows[i].name, "counter", rows[i].help);
+        buffer_printf(out, "%s{%s} %" PRIu64 "\n", rows[i].name, metrics->labels.data, counters[i]);
+    }
+}
+
 /* Bounds are spelled as Python spells them, since a label is compared as text. */
 static void print_bound(struct buffer *out, double bound)
 {
@@ -258,6 +281,7 @@ void metrics_print(struct metrics *metrics, struct buffer *out)
     print_tiers(metrics, stats, out);
     print_cache_config(metrics, out);
     print_requests(metrics, tallies.requests, out);
+    print_counters(metrics, tallies.counters, out);
     for (int id = 0; id < HISTOGRAM_COUNT; id++)
         print_histogram(metrics, id, &tallies.histograms[id], out);
 }

@@ -22,10 +22,13 @@ enum histogram_id {
     HISTOGRAM_COUNT,
 };
 
+enum counter_id { COUNTER_REPAIRED_CALLS, COUNTER_UNANSWERED, COUNTER_COUNT };
+
 /* The engine must outlive the metrics. */
 struct metrics *metrics_new(struct engine *engine, const char *model_name);
 void metrics_free(struct metrics *metrics);
 
 void metrics_observe(struct metrics *metrics, enum histogram_id histogram, double value);
+void metrics_count(struct metrics *metrics, enum counter_id counter);
 void metrics_count_request(struct metrics *metrics, enum engine_end end);
 void metrics_print(struct metrics *metrics, struct buffer *out);

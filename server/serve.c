@@ -15,6 +15,7 @@ struct serve_settings {
     const char *model;
     struct setting_words names;
     const char *chat_template;
+    bool accepts_any_name, forces_answer;
     const char *host;
     int port;
     enum log_level log_level;
@@ -26,6 +27,10 @@ struct serve_settings {
 static const struct setting server_settings[] = {
     {"model", "MODEL", setting_text, FIELD(model), .positional = true, .help = "a checkpoint's folder or hub name"},
     {"served-model-name", "NAME...", setting_list, FIELD(names), .help = "what clients call the model, if not MODEL"},
+    {"accept-any-model-name", NULL, setting_switch, FIELD(accepts_any_name),
+     .help = "serve a request whatever model it names"},
+    {"force-answer", NULL, setting_switch, FIELD(forces_answer),
+     .help = "when a turn ends inside its reasoning, close that and let the model answer"},
     {"chat-template", "FILE", setting_text, FIELD(chat_template),
      .help = "a Jinja template, or its text, in place of the checkpoint's"},
     {"host", "ADDRESS", setting_text, FIELD(host), .fallback = "127.0.0.1", .help = "the address to listen on"},
@@ -106,6 +111,8 @@ static bool load_and_serve(const struct serve_settings *settings, const struct l
         .names = settings->names.items,
         .name_count = settings->names.count,
         .chat_template = settings->chat_template,
+        .accepts_any_name = settings->accepts_any_name,
+        .forces_answer = settings->forces_answer,
         .engine = settings->engine,
     };
     options.engine.folder = folder;

@@ -27,8 +27,12 @@ bool setting_switch(const struct setting *setting, const char *text, void *field
 
 bool setting_text(const struct setting *setting, const char *text, void *field, struct error *err)
 {
+    const char *earlier = setting->positional ? *(const char **)field : NULL;
     if (!*text)
         return error_set(err, ERROR_INVALID, "%s must not be empty", setting->value);
+    if (earlier && strcmp(earlier, text) != 0)
+        return error_set(err, ERROR_INVALID, "both '%s' and '%s' are given; name one %s", earlier, text,
+                         setting->value);
     *(const char **)field = text;
     return true;
 }

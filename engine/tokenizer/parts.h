@@ -11,3 +11,6 @@ struct tokenizer {
     struct splitter *splitter;
     struct bpe bpe;
 };
+
+/* Appends what escaped text means. */
+void tokenizer_unescape(const char *text, size_t length, struct buffer *out);

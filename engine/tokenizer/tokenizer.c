@@ -14,7 +14,8 @@ enum { MAX_TEXT_BYTES = INT32_MAX / 4 };
 
 struct encoding {
     const struct tokenizer *tokenizer;
-    struct buffer normalized;
+    bool escaped;
+    struct buffer unescaped, normalized;
     struct bpe_workspace workspace;
     struct token_list *tokens;
 };
@@ -23,6 +24,14 @@ void token_list_append(struct token_list *tokens, int32_t id)
 {
     tokens->ids = memory_grow(tokens->ids, &tokens->capacity, tokens->count + 1, sizeof *tokens->ids);
     tokens->ids[tokens->count++] = id;
+}
+
+bool token_list_has(const struct token_list *tokens, int32_t id)
+{
+    for (size_t i = 0; i < tokens->count; i++)
+        if (tokens->ids[i] == id)
+            return true;
+    return false;
 }
 
 static void encode_word(void *context, const char *word, size_t length)
@@ -35,6 +44,12 @@ static bool encode_ordinary(struct encoding *encoding, const char *text, size_t 
 {
     if (!length)
         return true;
+    if (encoding->escaped) {
+        buffer_truncate(&encoding->unescaped, 0);
+        tokenizer_unescape(text, length, &encoding->unescaped);
+        text = buffer_text(&encoding->unescaped);
+        length = encoding->unescaped.length;
+    }
     if (encoding->tokenizer->normalizes) {
         buffer_truncate(&encoding->normalized, 0);
         nfc_append(&encoding->normalized, text, length);
@@ -63,8 +78,7 @@ static bool encode_text(struct encoding *encoding, const char *text, size_t leng
     return encode_ordinary(encoding, text + start, length - start, err);
 }
 
-bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length, struct token_list *tokens,
-                      struct error *err)
+static bool encode(struct encoding encoding, const char *text, size_t length, struct error *err)
 {
     if (length > MAX_TEXT_BYTES)
         return error_set(err, ERROR_TOO_LONG, "the text has %zu bytes; the tokenizer takes %d", length, MAX_TEXT_BYTES);
@@ -72,11 +86,23 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
     if (valid < length)
         return error_set(err, ERROR_INVALID, "the text is not UTF-8 at byte %zu", valid);
 
-    struct encoding encoding = {.tokenizer = tokenizer, .tokens = tokens};
     bool encoded = encode_text(&encoding, text, length, err);
+    buffer_free(&encoding.unescaped);
     buffer_free(&encoding.normalized);
     bpe_workspace_free(&encoding.workspace);
     return encoded;
+}
+
+bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length, struct token_list *tokens,
+                      struct error *err)
+{
+    return encode((struct encoding){.tokenizer = tokenizer, .tokens = tokens}, text, length, err);
+}
+
+bool tokenizer_encode_escaped(const struct tokenizer *tokenizer, const char *text, size_t length,
+                              struct token_list *tokens, struct error *err)
+{
+    return encode((struct encoding){.tokenizer = tokenizer, .escaped = true, .tokens = tokens}, text, length, err);
 }
 
 static struct vocabulary_entry find_entry(const struct tokenizer *tokenizer, int32_t id)

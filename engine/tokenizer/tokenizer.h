@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "engine/base/error.h"
+#include "engine/base/buffer.h"
 
 struct tokenizer;
 
@@ -15,6 +15,7 @@ struct token_list {
 };
 
 void token_list_append(struct token_list *tokens, int32_t id);
+bool token_list_has(const struct token_list *tokens, int32_t id);
 
 /* Reads tokenizer.json, and the added tokens that only tokenizer_config.json lists. */
 struct tokenizer *tokenizer_open(const char *folder, struct error *err);
@@ -23,6 +24,16 @@ void tokenizer_close(struct tokenizer *tokenizer);
 /* Appends the tokens of `text`, which must be UTF-8. Added tokens spelled in it become their ids. */
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length, struct token_list *tokens,
                       struct error *err);
+
+/* Escaped text is text in which TOKENIZER_ESCAPE, a noncharacter, stands before a character and means that character.
+ * Inside an added token's spelling it makes that spelling ordinary text. */
+#define TOKENIZER_ESCAPE "\xEF\xB7\x90"
+
+/* Appends `text` so that it spells no special token and no added token that starts with '<', nor the start of one at
+ * its end. The tokens in `kept`, a list that ends with NULL, are left as they are. */
+void tokenizer_escape(const struct tokenizer *tokenizer, const char *text, const char *const *kept, struct buffer *out);
+bool tokenizer_encode_escaped(const struct tokenizer *tokenizer, const char *text, size_t length,
+                              struct token_list *tokens, struct error *err);
 
 /* A token's bytes, which may be part of a character. An id with no token has none. */
 const char *tokenizer_bytes(const struct tokenizer *tokenizer, int32_t id, size_t *length);

@@ -2,12 +2,16 @@
 #include "server/api/api.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/base/memory.h"
+#include "server/api/errors.h"
+#include "server/api/fields.h"
 #include "server/api/json_writer.h"
-#include "server/api/openai_error.h"
 #include "server/api/routes.h"
 #include "server/http/http.h"
+
+#define MESSAGES_PATH "/v1/messages"
 
 struct api {
     const struct served_model *model;
@@ -16,28 +20,29 @@ struct api {
     struct http_server *http;
 };
 
-static void get_health(void *context, struct exchange *exchange, const struct buffer *body)
+static void get_health(void *context, const struct http_request *request)
 {
-    (void)body;
     const struct api *api = context;
     const struct error *failure = engine_failure(api->model->engine);
     if (failure)
-        openai_send_refusal(exchange, HTTP_SERVICE_UNAVAILABLE, failure->message);
+        api_send_refusal(request->exchange, DIALECT_OPENAI, HTTP_SERVICE_UNAVAILABLE, failure->message);
     else
-        exchange_reply(exchange, HTTP_OK, "text/plain", &(struct buffer){0});
+        exchange_reply(request->exchange, HTTP_OK, "text/plain", &(struct buffer){0});
 }
 
-static void get_metrics(void *context, struct exchange *exchange, const struct buffer *body)
+static void get_metrics(void *context, const struct http_request *request)
 {
-    (void)body;
     const struct api *api = context;
     struct buffer out = {0};
     metrics_print(api->metrics, &out);
-    exchange_reply(exchange, HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &out);
+    exchange_reply(request->exchange, HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &out);
 }
 
+/* OpenAI's members, then vLLM's, then Anthropic's: their clients all ask the same path. */
 static void write_model(struct buffer *out, const struct served_model *model, const char *name)
 {
+    char created[sizeof "2000-01-01T00:00:00Z"];
+    strftime(created, sizeof created, "%FT%TZ", gmtime_r(&model->created, &(struct tm){0}));
     write_open(out, NULL, '{');
     write_text(out, "id", name);
     write_text(out, "object", "model");
@@ -45,13 +50,17 @@ static void write_model(struct buffer *out, const struct served_model *model, co
     write_text(out, "owned_by", "deltad");
     write_text(out, "root", model->root);
     write_null(out, "parent");
-    write_integer(out, "max_model_len", engine_info(model->engine)->context_len);
+    write_integer(out, "max_model_len", model->context_len);
+    write_text(out, "type", "model");
+    write_text(out, "display_name", name);
+    write_text(out, "created_at", created);
+    write_text(out, "lifecycle", "active");
+    write_integer(out, "max_input_tokens", model->context_len);
     write_close(out, '}');
 }
 
-static void get_models(void *context, struct exchange *exchange, const struct buffer *body)
+static void get_models(void *context, const struct http_request *request)
 {
-    (void)body;
     const struct api *api = context;
     struct buffer out = {0};
     write_open(&out, NULL, '{');
@@ -60,8 +69,22 @@ static void get_models(void *context, struct exchange *exchange, const struct bu
     for (size_t i = 0; i < api->model->name_count; i++)
         write_model(&out, api->model, api->model->names[i]);
     write_close(&out, ']');
+    write_switch(&out, "has_more", false);
     write_close(&out, '}');
-    openai_send_json(exchange, &out);
+    exchange_reply(request->exchange, HTTP_OK, HTTP_JSON, &out);
+}
+
+static void get_model(void *context, const struct http_request *request)
+{
+    const struct api *api = context;
+    struct error err;
+    if (!served_model_check_name(api->model, request->rest, &err)) {
+        api_send_error(request->exchange, DIALECT_OPENAI, &err);
+        return;
+    }
+    struct buffer out = {0};
+    write_model(&out, api->model, request->rest);
+    exchange_reply(request->exchange, HTTP_OK, HTTP_JSON, &out);
 }
 
 static cJSON *parse_body(const struct buffer *text, struct error *err)
@@ -77,42 +100,49 @@ static cJSON *parse_body(const struct buffer *text, struct error *err)
     return NULL;
 }
 
-static void post(const struct api *api, api_route *route, struct exchange *exchange, const struct buffer *text)
+static enum dialect dialect_of(const char *path)
 {
+    return strncmp(path, MESSAGES_PATH, strlen(MESSAGES_PATH)) == 0 ? DIALECT_ANTHROPIC : DIALECT_OPENAI;
+}
+
+static bool serve_call(const struct api_route *route, const struct api_call *call, struct error *err)
+{
+    const char *name = "";
+    struct api_request request;
+    request_init(&request, call->model);
+    bool served = field_text(call->body, "model", &name, err) && served_model_check_name(call->model, name, err) &&
+                  route->read(&request, call->model, call->body, err) && route->answer(call, &request, err);
+    request_free(&request);
+    return served;
+}
+
+static void post(void *context, const struct http_request *request)
+{
+    const struct api *api = context;
     struct error err;
-    cJSON *body = parse_body(text, &err);
-    const struct api_call call = {api->model, api->generator, exchange, body};
-    if (!body || !served_model_check_name(api->model, body, &err) || !route(&call, &err))
-        openai_send_error(exchange, &err);
+    cJSON *body = parse_body(request->body, &err);
+    const struct api_call call = {api->model, api->generator, request->exchange, body};
+    if (!body || !serve_call(request->route->details, &call, &err))
+        api_send_error(request->exchange, dialect_of(request->route->path), &err);
     cJSON_Delete(body);
 }
 
-static void post_chat_completions(void *api, struct exchange *exchange, const struct buffer *body)
+static void refuse(struct exchange *exchange, const char *path, int status, const char *message)
 {
-    post(api, route_chat_completions, exchange, body);
-}
-
-static void post_completions(void *api, struct exchange *exchange, const struct buffer *body)
-{
-    post(api, route_completions, exchange, body);
-}
-
-static void post_tokenize(void *api, struct exchange *exchange, const struct buffer *body)
-{
-    post(api, route_tokenize, exchange, body);
-}
-
-static void post_detokenize(void *api, struct exchange *exchange, const struct buffer *body)
-{
-    post(api, route_detokenize, exchange, body);
+    api_send_refusal(exchange, dialect_of(path), status, message);
 }
 
 static const struct http_route routes[] = {
-    {"POST", "/v1/chat/completions", post_chat_completions, .quick = false},
-    {"POST", "/v1/completions", post_completions, .quick = false},
-    {"POST", "/tokenize", post_tokenize, .quick = false},
-    {"POST", "/detokenize", post_detokenize, .quick = false},
+    {"POST", "/v1/chat/completions", post, .details = &route_chat_completions},
+    {"POST", "/v1/completions", post, .details = &route_completions},
+    {"POST", "/v1/responses", post, .details = &route_responses},
+    {"POST", "/v1/responses/input_tokens", post, .details = &route_responses_input_tokens},
+    {"POST", MESSAGES_PATH, post, .details = &route_messages},
+    {"POST", MESSAGES_PATH "/count_tokens", post, .details = &route_messages_count_tokens},
+    {"POST", "/tokenize", post, .details = &route_tokenize},
+    {"POST", "/detokenize", post, .details = &route_detokenize},
     {"GET", "/v1/models", get_models, .quick = true},
+    {"GET", "/v1/models/*", get_model, .quick = true},
     {"GET", "/health", get_health, .quick = true},
     {"GET", "/metrics", get_metrics, .quick = true},
     {0},
@@ -125,7 +155,7 @@ struct api *api_start(const struct served_model *model, const struct listener *l
     api->model = model;
     api->metrics = metrics_new(model->engine, model->names[0]);
     api->generator = generator_start(model, api->metrics, on_failure);
-    api->http = http_start(listener, &(struct http_application){routes, openai_send_refusal, api}, err);
+    api->http = http_start(listener, &(struct http_application){routes, refuse, api}, err);
     if (api->http)
         return api;
     api_stop(api);

@@ -1,18 +1,15 @@
 /* POST /v1/chat/completions. A worker reads the request, and the event thread writes the choice. */
-#include <limits.h>
-#include <string.h>
-
+#include "server/api/content.h"
 #include "server/api/fields.h"
 #include "server/api/json_writer.h"
 #include "server/api/openai_messages.h"
 #include "server/api/openai_reply.h"
+#include "server/api/sampling.h"
 
 enum { LIST_CONTENT };
 
 static const struct unsupported_field unsupported[] = {
-    {"function_call", "\"none\""}, {"include_reasoning", "true"},
-    {"modalities", "[\"text\"]"},  {"audio", NULL},
-    {"web_search_options", NULL},  {0},
+    {"function_call", "\"none\""}, {"modalities", "[\"text\"]"}, {"audio", NULL}, {"web_search_options", NULL}, {0},
 };
 
 static void write_candidate(const struct openai_reply *reply, struct buffer *out, int32_t token, float logprob)
@@ -43,49 +40,79 @@ static void collect_logprobs(struct openai_choice *choice, int32_t token, const 
     write_close(out, '}');
 }
 
-/* Clients are divided over the field's name. */
-static void write_reasoning(struct buffer *out, const struct buffer *reasoning)
-{
-    if (reasoning->length) {
-        write_buffer(out, "reasoning", reasoning);
-        write_buffer(out, "reasoning_content", reasoning);
-    }
-}
+/* What is new in a choice, apart from its text. */
+struct news {
+    struct buffer reasoning;
+    struct buffer calls; /* the elements of a JSON array */
+};
 
-static void write_delta(struct buffer *out, const struct output_delta *delta, bool first)
+static void collect_call(struct openai_choice *choice, const struct output_piece *piece, struct buffer *out)
 {
-    write_open(out, "delta", '{');
-    if (first)
-        write_text(out, "role", "assistant");
-    if (delta->text.length || !delta->reasoning.length)
-        write_buffer(out, "content", &delta->text);
-    write_reasoning(out, &delta->reasoning);
-    write_close(out, '}');
-}
-
-static void write_message(struct buffer *out, const struct output_delta *whole)
-{
-    write_open(out, "message", '{');
-    write_text(out, "role", "assistant");
-    if (whole->text.length || !whole->reasoning.length)
-        write_buffer(out, "content", &whole->text);
-    else
-        write_null(out, "content");
-    write_reasoning(out, &whole->reasoning);
-    if (!whole->reasoning.length) {
-        write_null(out, "reasoning");
-        write_null(out, "reasoning_content");
-    }
-    write_close(out, '}');
-}
-
-static void write_choice(struct openai_choice *choice, const struct output_delta *delta, struct buffer *out)
-{
+    choice->calls_begun += piece->begins;
+    if (!piece->begins && !piece->length)
+        return;
+    write_open(out, NULL, '{');
     if (choice->reply->options.stream)
-        write_delta(out, delta, !choice->begun);
-    else
-        write_message(out, delta);
+        write_integer(out, "index", choice->calls_begun - 1);
+    if (piece->begins) {
+        write_id(out, "id", "call_", sampling_random_bits());
+        write_text(out, "type", "function");
+    }
+    write_open(out, "function", '{');
+    if (piece->begins)
+        write_text(out, "name", piece->part->name);
+    write_bytes(out, "arguments", piece->bytes, piece->length);
+    write_close(out, '}');
+    write_close(out, '}');
+}
 
+static void collect_news(struct openai_choice *choice, const struct generation_progress *progress, struct news *news)
+{
+    for (struct output_piece piece; output_next(&progress->output, progress->finish, &choice->cursor, &piece);) {
+        if (piece.part->kind == OUTPUT_CALL)
+            collect_call(choice, &piece, &news->calls);
+        else if (piece.part->kind == OUTPUT_TEXT)
+            buffer_append(&choice->text, piece.bytes, piece.length);
+        else if (!choice->reply->options.hide_reasoning)
+            buffer_append(&news->reasoning, piece.bytes, piece.length);
+    }
+}
+
+/* A chunk leaves out what a whole message gives as null. */
+static void write_said(struct buffer *out, const char *key, const struct buffer *text, bool stream)
+{
+    if (text->length)
+        write_buffer(out, key, text);
+    else if (!stream)
+        write_null(out, key);
+}
+
+static void write_message(struct openai_choice *choice, const struct generation_progress *progress, struct buffer *out)
+{
+    bool stream = choice->reply->options.stream;
+    struct news news = {0};
+    collect_news(choice, progress, &news);
+
+    write_open(out, stream ? "delta" : "message", '{');
+    if (!choice->begun)
+        write_text(out, "role", "assistant");
+    if (progress->finish && !progress->output.count)
+        write_buffer(out, "content", &choice->text);
+    else
+        write_said(out, "content", &choice->text, stream);
+    /* Clients are divided over the field's name. */
+    write_said(out, "reasoning", &news.reasoning, stream);
+    write_said(out, "reasoning_content", &news.reasoning, stream);
+    if (news.calls.length)
+        write_collected(out, "tool_calls", &news.calls);
+    write_close(out, '}');
+    buffer_free(&news.reasoning);
+    buffer_free(&news.calls);
+}
+
+static void write_choice(struct openai_choice *choice, const struct generation_progress *progress, struct buffer *out)
+{
+    write_message(choice, progress, out);
     if (choice->reply->options.logprobs == ENGINE_NO_LOGPROBS) {
         write_null(out, "logprobs");
         return;
@@ -96,20 +123,13 @@ static void write_choice(struct openai_choice *choice, const struct output_delta
 }
 
 static const struct openai_format format = {
-    .id_prefix = "chatcmpl",
+    .id_prefix = "chatcmpl-",
     .object = "chat.completion",
     .chunk_object = "chat.completion.chunk",
     .is_chat = true,
     .collect_logprobs = collect_logprobs,
     .write_choice = write_choice,
 };
-
-static bool read_max_tokens(int *max_tokens, const cJSON *body, struct error *err)
-{
-    *max_tokens = INT_MAX;
-    return field_integer(body, "max_tokens", 1, INT_MAX, max_tokens, err) &&
-           field_integer(body, "max_completion_tokens", 1, INT_MAX, max_tokens, err);
-}
 
 static bool read_logprobs(int *logprobs, const cJSON *body, struct error *err)
 {
@@ -124,51 +144,31 @@ static bool read_logprobs(int *logprobs, const cJSON *body, struct error *err)
     return true;
 }
 
-/* Tools may be shown to the model, but calls are not parsed out of its reply. */
-static bool check_tool_choice(const cJSON *body, const struct conversation *conversation, struct error *err)
+static bool read_request(struct api_request *request, const struct served_model *model, const cJSON *body,
+                         struct error *err)
 {
-    const char *choice = json_get(body, "tool_choice") ? json_get_string(body, "tool_choice") : "auto";
-    if (choice && strcmp(choice, "none") == 0)
-        return true;
-    if (conversation->tools)
-        return error_set(err, ERROR_UNSUPPORTED, "'tools' are not supported yet, unless 'tool_choice' is \"none\"");
-    return (choice && strcmp(choice, "auto") == 0) ||
-           error_set(err, ERROR_INVALID, "with no 'tools', 'tool_choice' must be \"none\" or \"auto\"");
-}
-
-static bool start_reply(const struct api_call *call, struct openai_request *request,
-                        const struct conversation *conversation, struct error *err)
-{
-    struct prompt prompt;
-    if (!prompt_build(&prompt, call->model->chat_template, call->model->tokenizer, conversation, err))
+    bool include_reasoning = true;
+    if (!field_switch(body, "include_reasoning", &include_reasoning, err))
         return false;
-    request->generation.prompt = prompt.tokens;
-    request->generation.output.starts_in_reasoning = prompt.starts_in_reasoning;
-
-    /* As in vLLM, `echo` repeats the last message if that is the assistant's own. */
-    const struct message *last = &conversation->messages[conversation->message_count - 1];
-    struct buffer echo = {0};
-    if (last->role == ROLE_ASSISTANT)
-        json_append_string(&echo, buffer_text(&last->text));
-
-    bool started = openai_reply_start(call, &format, request, &echo, err);
-    buffer_free(&echo);
-    prompt_free(&prompt);
-    return started;
+    request->reply.hide_reasoning = !include_reasoning;
+    return field_refuse_unsupported(body, unsupported, err) && request_read_generation(request, model, body, 1, err) &&
+           request_read_extras(request, body, err) && read_logprobs(&request->reply.logprobs, body, err) &&
+           content_read_tool_choice(request, body, err) && openai_read_conversation(request, model, body, err) &&
+           request_compile(request, model, err);
 }
 
-bool route_chat_completions(const struct api_call *call, struct error *err)
+/* As in vLLM, `echo` repeats the last message if that is the assistant's own. */
+static void write_echo(const struct api_call *call, const struct api_request *request, int prompt, struct buffer *text)
 {
-    const cJSON *body = call->body;
-    struct openai_request request;
-    if (!openai_request_read(&request, call->model, body, err) || !field_refuse_unsupported(body, unsupported, err) ||
-        !read_max_tokens(&request.generation.max_tokens, body, err) ||
-        !read_logprobs(&request.reply.logprobs, body, err))
-        return false;
-
-    struct conversation conversation;
-    bool started = openai_read_conversation(&conversation, body, err) && check_tool_choice(body, &conversation, err) &&
-                   start_reply(call, &request, &conversation, err);
-    conversation_free(&conversation);
-    return started;
+    (void)call, (void)prompt;
+    const struct message *last = conversation_last_message(&request->conversation, ROLE_ASSISTANT);
+    if (last)
+        json_append_string(text, buffer_text(&last->text));
 }
+
+static bool answer(const struct api_call *call, struct api_request *request, struct error *err)
+{
+    return openai_reply_start(call, &format, request, write_echo, err);
+}
+
+const struct api_route route_chat_completions = {read_request, answer};

@@ -1,6 +1,4 @@
 /* POST /v1/completions. A worker reads the request, and the event thread writes the choice. */
-#include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "server/api/fields.h"
@@ -10,7 +8,9 @@
 enum { DEFAULT_MAX_TOKENS = 16 };
 enum { LIST_TEXT_OFFSET, LIST_TOKEN_LOGPROBS, LIST_TOKENS, LIST_TOP_LOGPROBS };
 
-static const struct unsupported_field unsupported[] = {{"suffix", "\"\""}, {"prompt_embeds", NULL}, {0}};
+static const struct unsupported_field unsupported[] = {
+    {"suffix", "\"\""},    {"prompt_embeds", NULL}, {"thinking_token_budget", NULL},
+    {"thinking", "false"}, {"think", "false"},      {0}};
 
 /* The keys of one top_logprobs object. Tokens can share a label, and the first to claim it keeps it. */
 struct labels {
@@ -75,9 +75,11 @@ static void collect_logprobs(struct openai_choice *choice, int32_t token, const 
     }
 }
 
-static void write_choice(struct openai_choice *choice, const struct output_delta *delta, struct buffer *out)
+static void write_choice(struct openai_choice *choice, const struct generation_progress *progress, struct buffer *out)
 {
-    write_buffer(out, "text", &delta->text);
+    for (struct output_piece piece; output_next(&progress->output, progress->finish, &choice->cursor, &piece);)
+        buffer_append(&choice->text, piece.bytes, piece.length);
+    write_buffer(out, "text", &choice->text);
     if (choice->reply->options.logprobs == ENGINE_NO_LOGPROBS) {
         write_null(out, "logprobs");
         return;
@@ -91,53 +93,71 @@ static void write_choice(struct openai_choice *choice, const struct output_delta
 }
 
 static const struct openai_format format = {
-    .id_prefix = "cmpl",
+    .id_prefix = "cmpl-",
     .object = "text_completion",
     .chunk_object = "text_completion",
     .collect_logprobs = collect_logprobs,
     .write_choice = write_choice,
 };
 
-/* A prompt is a string or an array of token ids, bare or as the one element of an array. */
-static bool read_prompt(const struct served_model *model, const cJSON *prompt, struct token_list *tokens,
-                        struct buffer *text, struct error *err)
+/* A prompt is a string or an array of token ids. The field holds one, or an array of them. */
+static bool holds_several(const cJSON *field)
 {
-    if (cJSON_IsArray(prompt) && (cJSON_IsString(prompt->child) || cJSON_IsArray(prompt->child))) {
-        if (prompt->child->next)
-            return error_set(err, ERROR_UNSUPPORTED, "several prompts in one 'prompt' are not supported yet");
-        prompt = prompt->child;
-    }
-    if (cJSON_IsString(prompt)) {
-        json_append_string(text, prompt->valuestring);
+    return cJSON_IsArray(field) && (cJSON_IsString(field->child) || cJSON_IsArray(field->child));
+}
+
+static bool read_prompt(struct generation_request *generation, const struct served_model *model, const cJSON *prompt,
+                        struct error *err)
+{
+    struct token_list *tokens = generation_request_add_prompt(generation);
+    if (cJSON_IsString(prompt))
         return served_model_encode(model, prompt->valuestring, tokens, err);
-    }
     if (!cJSON_IsArray(prompt))
         return error_set(err, ERROR_INVALID, "'prompt' must be a string or an array of token ids");
-    if (!field_read_tokens(prompt, "prompt", engine_info(model->engine)->vocab_size, tokens, err))
-        return false;
-    served_model_decode(model, tokens, text);
+    return field_read_tokens(prompt, "prompt", model->vocab_size, tokens, err);
+}
+
+static bool read_prompts(struct generation_request *generation, const struct served_model *model, const cJSON *field,
+                         struct error *err)
+{
+    if (!holds_several(field))
+        return read_prompt(generation, model, field, err);
+    if (cJSON_GetArraySize(field) > REQUEST_MAX_SEQUENCES / generation->choices)
+        return error_set(err, ERROR_INVALID, "the prompts in 'prompt' times 'n' may make at most %d",
+                         REQUEST_MAX_SEQUENCES);
+    for (const cJSON *prompt = field->child; prompt; prompt = prompt->next)
+        if (!read_prompt(generation, model, prompt, err))
+            return error_wrap(err, "prompt[%d]", generation->prompt_count - 1);
     return true;
 }
 
-bool route_completions(const struct api_call *call, struct error *err)
+static bool read_request(struct api_request *request, const struct served_model *model, const cJSON *body,
+                         struct error *err)
 {
-    const cJSON *body = call->body;
-    struct openai_request request;
-    if (!openai_request_read(&request, call->model, body, err))
-        return false;
-    struct generation_request *generation = &request.generation;
+    struct generation_request *generation = &request->generation;
     generation->max_tokens = DEFAULT_MAX_TOKENS;
     generation->output.raw = true;
-
-    struct buffer text = {0};
-    bool started = field_refuse_unsupported(body, unsupported, err) &&
-                   field_integer(body, "max_tokens", 0, INT_MAX, &generation->max_tokens, err) &&
-                   field_integer(body, "max_completion_tokens", 0, INT_MAX, &generation->max_tokens, err) &&
-                   field_integer(body, "logprobs", 0, ENGINE_MAX_TOP_LOGPROBS, &request.reply.logprobs, err) &&
-                   field_require(body, "prompt", err) &&
-                   read_prompt(call->model, json_get(body, "prompt"), &generation->prompt, &text, err) &&
-                   openai_reply_start(call, &format, &request, &text, err);
-    buffer_free(&text);
-    free(generation->prompt.ids);
-    return started;
+    return field_refuse_unsupported(body, unsupported, err) && request_read_generation(request, model, body, 0, err) &&
+           request_read_extras(request, body, err) &&
+           field_integer(body, "logprobs", 0, ENGINE_MAX_TOP_LOGPROBS, &request->reply.logprobs, err) &&
+           field_require(body, "prompt", err) && read_prompts(generation, model, json_get(body, "prompt"), err) &&
+           request_compile(request, model, err);
 }
+
+/* A string is echoed as it came, which its tokens need not spell: they are normalized. */
+static void write_echo(const struct api_call *call, const struct api_request *request, int prompt, struct buffer *text)
+{
+    const cJSON *field = json_get(call->body, "prompt");
+    const cJSON *given = holds_several(field) ? cJSON_GetArrayItem(field, prompt) : field;
+    if (cJSON_IsString(given))
+        json_append_string(text, given->valuestring);
+    else
+        served_model_decode(call->model, &request->generation.prompts[prompt], text);
+}
+
+static bool answer(const struct api_call *call, struct api_request *request, struct error *err)
+{
+    return openai_reply_start(call, &format, request, write_echo, err);
+}
+
+const struct api_route route_completions = {read_request, answer};

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "engine/base/memory.h"
-
 static bool check_type(const cJSON *node, cJSON_bool (*is_right)(const cJSON *), const char *wanted, struct error *err)
 {
     return !node || is_right(node) || error_set(err, ERROR_INVALID, "'%s' must be %s", node->string, wanted);
@@ -70,6 +68,48 @@ bool field_require(const cJSON *object, const char *name, struct error *err)
     return json_get(object, name) || error_set(err, ERROR_INVALID, "'%s' is required", name);
 }
 
+bool field_required_text(const cJSON *object, const char *name, const char **value, struct error *err)
+{
+    return field_require(object, name, err) && field_text(object, name, value, err);
+}
+
+bool field_choice(const cJSON *object, const char *name, const char *const *choices, int *index, struct error *err)
+{
+    if (!json_get(object, name))
+        return true;
+    for (int i = 0; choices[i]; i++) {
+        if (json_has_text(object, name, choices[i])) {
+            *index = i;
+            return true;
+        }
+    }
+    struct buffer known = {0};
+    for (int i = 0; choices[i]; i++)
+        buffer_printf(&known, "%s%s", i ? ", " : "", choices[i]);
+    const char *given = json_get_string(object, name);
+    if (given)
+        error_format(err, ERROR_INVALID, "'%s' must be one of %s, not '%.64s'", name, buffer_text(&known), given);
+    else
+        error_format(err, ERROR_INVALID, "'%s' must be one of %s", name, buffer_text(&known));
+    buffer_free(&known);
+    return false;
+}
+
+bool field_each(const cJSON *object, const char *name, item_reader *read, void *target, struct error *err)
+{
+    const cJSON *array = NULL;
+    if (!field_array(object, name, &array, err))
+        return false;
+    size_t index = 0;
+    for (const cJSON *item = array ? array->child : NULL; item; item = item->next, index++) {
+        if (!cJSON_IsObject(item))
+            return error_set(err, ERROR_INVALID, "'%s[%zu]' must be an object", name, index);
+        if (!read(target, item, err))
+            return error_wrap(err, "%s[%zu]", name, index);
+    }
+    return true;
+}
+
 bool field_read_tokens(const cJSON *array, const char *name, int vocab_size, struct token_list *tokens,
                        struct error *err)
 {
@@ -82,8 +122,7 @@ bool field_read_tokens(const cJSON *array, const char *name, int vocab_size, str
         if (!json_to_integer(item, &id) || id < 0 || id >= vocab_size)
             return error_set(err, ERROR_INVALID, "'%s[%zu]' must be a token id from 0 to %d", name, index,
                              vocab_size - 1);
-        tokens->ids = memory_grow(tokens->ids, &tokens->capacity, tokens->count + 1, sizeof *tokens->ids);
-        tokens->ids[tokens->count++] = (int32_t)id;
+        token_list_append(tokens, (int32_t)id);
     }
     return true;
 }

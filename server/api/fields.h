@@ -15,6 +15,13 @@ bool field_object(const cJSON *object, const char *name, const cJSON **value, st
 bool field_array(const cJSON *object, const char *name, const cJSON **value, struct error *err);
 
 bool field_require(const cJSON *object, const char *name, struct error *err);
+bool field_required_text(const cJSON *object, const char *name, const char **value, struct error *err);
+/* Gives the index of the member's text in `choices`, which NULL ends. */
+bool field_choice(const cJSON *object, const char *name, const char *const *choices, int *index, struct error *err);
+
+typedef bool item_reader(void *target, const cJSON *item, struct error *err);
+/* Reads each object of an array, and puts its place before any error. */
+bool field_each(const cJSON *object, const char *name, item_reader *read, void *target, struct error *err);
 
 /* Appends an array of ids below `vocab_size`. `name` is for the error. */
 bool field_read_tokens(const cJSON *array, const char *name, int vocab_size, struct token_list *tokens,

@@ -7,34 +7,50 @@
 
 #include "engine/base/clock.h"
 #include "engine/base/memory.h"
+#include "server/api/submission.h"
+#include "server/api/timing.h"
 #include "server/thread.h"
 
 enum { BUCKETS = 1024 };
 
-/* A request's choices, whose ids follow each other. It is freed with the last of their generations. */
-struct choices {
-    struct engine *engine;
-    uint64_t first_id;
-    int count, unfinished;
-    int most_output_tokens;
-};
-
-/* Once submitted, it belongs to the event thread. */
+/* One choice. */
 struct generation {
     uint64_t id;
-    struct generator *generator;
-    struct choices *choices;
-    struct generation_sink sink;
+    struct job *job;
     struct output_parser *parser;
     struct generation_progress progress;
-    int max_tokens;
-    bool ignore_eos;
-    bool hit_stop_string;
-    double arrival, submission, first_token_time, last_token_time;
+    struct timing timing;
+    bool parser_ended; /* the engine runs a step or two past that, and those tokens are dropped */
+
+    /* A forced answer is a second request to the engine, made when the first has ended inside the reasoning. */
+    enum { FORCING_NONE, FORCING_POSSIBLE, FORCING_DUE, FORCING_UNDER_WAY } forcing;
+    struct token_list said; /* while that is possible */
 
     LIST_ENTRY(generation) in_bucket;
     bool has_news;
     LIST_ENTRY(generation) in_news;
+};
+
+/* The engine's ids for a request: one for each choice, and as many again if answers may be forced. */
+struct id_range {
+    struct engine *engine;
+    uint64_t first;
+    int count;
+};
+
+/* One request. Once submitted, it belongs to the event thread, which frees it when its last choice has ended. */
+struct job {
+    struct generator *generator;
+    struct generation_request request;
+    const struct generation_sink *sink;
+    void *reply;
+    struct exchange *exchange;
+    struct id_range ids;
+    bool abandoned; /* a choice has failed, or the client has left */
+    struct usage totals;
+    int64_t most_output_tokens;
+    int count, unfinished;
+    struct generation generations[];
 };
 
 LIST_HEAD(generation_list, generation);
@@ -51,41 +67,19 @@ struct generator {
     struct generation_list buckets[BUCKETS];
 };
 
-static void generation_add(struct generator *generator, struct choices *choices,
-                           const struct generation_request *request, const struct generation_sink *sink, double arrival)
+static void enlist(struct generator *generator, struct generation *generation, uint64_t id)
 {
-    int prompt_len = (int)request->prompt.count;
-    int room = engine_info(generator->model->engine)->context_len - prompt_len;
-    struct generation *generation = memory_new(1, sizeof *generation);
-    *generation = (struct generation){
-        .id = choices->first_id + choices->unfinished++,
-        .choices = choices,
-        .generator = generator,
-        .sink = *sink,
-        .parser = output_parser_new(generator->model->tokenizer, &request->output),
-        .progress.prompt_tokens = prompt_len,
-        .max_tokens = request->max_tokens < room ? request->max_tokens : room,
-        .ignore_eos = request->ignore_eos,
-        .arrival = arrival,
-        .submission = clock_now(),
-    };
-
+    generation->id = id;
     pthread_mutex_lock(&generator->lock);
-    LIST_INSERT_HEAD(&generator->buckets[generation->id % BUCKETS], generation, in_bucket);
+    LIST_INSERT_HEAD(&generator->buckets[id % BUCKETS], generation, in_bucket);
     pthread_mutex_unlock(&generator->lock);
 }
 
-static void generation_free(struct generation *generation)
+static void delist(struct generator *generator, struct generation *generation)
 {
-    pthread_mutex_lock(&generation->generator->lock);
+    pthread_mutex_lock(&generator->lock);
     LIST_REMOVE(generation, in_bucket);
-    pthread_mutex_unlock(&generation->generator->lock);
-
-    if (--generation->choices->unfinished == 0)
-        free(generation->choices);
-    output_parser_free(generation->parser);
-    output_delta_free(&generation->progress.delta);
-    free(generation);
+    pthread_mutex_unlock(&generator->lock);
 }
 
 static struct generation *generation_find(struct generator *generator, uint64_t id)
@@ -98,120 +92,213 @@ static struct generation *generation_find(struct generator *generator, uint64_t 
     return generation;
 }
 
-static void cancel_choices(void *context)
+static int choice_of(const struct generation *generation)
 {
-    const struct choices *choices = context;
-    for (int i = 0; i < choices->count; i++)
-        engine_cancel(choices->engine, choices->first_id + i);
+    return (int)(generation - generation->job->generations);
 }
 
-static bool is_stop_token(const struct generation *generation, int32_t token)
+static void generation_begin(struct job *job, int choice)
 {
-    const struct token_list *stops = &generation->generator->model->stop_tokens;
-    for (size_t i = 0; i < stops->count && !generation->ignore_eos; i++)
-        if (stops->ids[i] == token)
-            return true;
-    return false;
+    const struct served_model *model = job->generator->model;
+    const struct generation_request *request = &job->request;
+    struct generation *generation = &job->generations[choice];
+    *generation = (struct generation){
+        .job = job,
+        .progress = {.usage.prompt_tokens = (int64_t)request->prompts[choice / request->choices].count,
+                     .stop_token = -1},
+        .timing = {exchange_arrival(job->exchange), clock_now()},
+        .forcing = model->forces_answer && !request->output.raw ? FORCING_POSSIBLE : FORCING_NONE,
+    };
+    generation->parser = output_parser_new(model->tokenizer, &request->output, &generation->progress.output);
+    enlist(job->generator, generation, job->ids.first + choice);
 }
 
-static void time_token(struct generation *generation, double now)
+static void generation_free(struct generation *generation)
 {
-    struct metrics *metrics = generation->generator->metrics;
-    if (generation->progress.output_tokens == 0) {
-        generation->first_token_time = now;
-        metrics_observe(metrics, HISTOGRAM_TIME_TO_FIRST_TOKEN, now - generation->arrival);
-    } else {
-        metrics_observe(metrics, HISTOGRAM_INTER_TOKEN_LATENCY, now - generation->last_token_time);
+    delist(generation->job->generator, generation);
+    output_parser_free(generation->parser);
+    output_free(&generation->progress.output);
+    free(generation->said.ids);
+}
+
+static void job_free(struct job *job)
+{
+    exchange_on_hangup(job->exchange, NULL, NULL);
+    job->sink->release(job->reply);
+    exchange_release(job->exchange);
+    generation_request_free(&job->request);
+    free(job);
+}
+
+static void cancel_all(void *context)
+{
+    const struct id_range *ids = context;
+    for (int i = 0; i < ids->count; i++)
+        engine_cancel(ids->engine, ids->first + i);
+}
+
+/* Returns false if the reply goes on in spite of it. */
+static bool take_stop_token(struct generation *generation, int32_t token)
+{
+    const struct job *job = generation->job;
+    if (token_list_has(&job->request.stop_tokens, token)) {
+        generation->progress.stop_token = token;
+        if (job->request.output.include_stop_str_in_output)
+            output_parser_feed(generation->parser, token);
+    } else if (output_parser_is_unanswered(generation->parser)) {
+        metrics_count(job->generator->metrics, COUNTER_UNANSWERED);
+        if (generation->forcing == FORCING_POSSIBLE) {
+            generation->forcing = FORCING_DUE;
+            return false;
+        }
+        generation->progress.unanswered = true;
     }
-    generation->last_token_time = now;
+    return true;
 }
 
-/* A stop string is a late cancel: the engine runs a step or two past it, and those tokens are dropped here. */
 static void take_token(struct generation *generation, const struct engine_event *event, double now)
 {
-    if (generation->hit_stop_string)
+    struct job *job = generation->job;
+    struct generator *generator = job->generator;
+    bool stops = submission_is_stop_token(generator->model, &job->request, event->token);
+    if (generation->parser_ended || (stops && !take_stop_token(generation, event->token)))
         return;
-    time_token(generation, now);
-    generation->progress.output_tokens++;
-    generation->sink.token(generation->sink.context, event->token, event->logprobs);
+    timing_add_token(&generation->timing, generator->metrics, now);
+    generation->progress.usage.output_tokens++;
+    if (generation->forcing == FORCING_POSSIBLE)
+        token_list_append(&generation->said, event->token);
+    if (job->sink->token)
+        job->sink->token(job->reply, choice_of(generation), event->token, event->logprobs);
 
-    if (!is_stop_token(generation, event->token) &&
-        !output_parser_feed(generation->parser, event->token, &generation->progress.delta)) {
-        generation->hit_stop_string = true;
-        engine_cancel(generation->choices->engine, generation->id);
+    if (!stops && !output_parser_feed(generation->parser, event->token)) {
+        generation->parser_ended = true;
+        engine_cancel(job->ids.engine, generation->id);
     }
     if (!generation->has_news) {
         generation->has_news = true;
-        LIST_INSERT_HEAD(&generation->generator->news, generation, in_news);
+        LIST_INSERT_HEAD(&generator->news, generation, in_news);
     }
 }
 
 static void report(struct generation *generation)
 {
+    const struct job *job = generation->job;
     if (generation->has_news) {
         generation->has_news = false;
         LIST_REMOVE(generation, in_news);
     }
-    generation->progress.reasoning_tokens = output_parser_reasoning_tokens(generation->parser);
-    generation->sink.progress(generation->sink.context, &generation->progress);
+    generation->progress.usage.reasoning_tokens = output_parser_facts(generation->parser).reasoning_tokens;
+    if (!job->abandoned)
+        job->sink->progress(job->reply, choice_of(generation), &generation->progress);
 }
 
-static void observe_finished(const struct generation *generation, double queue_seconds, double now)
+/* A prompt counts once, as its first choice found it: the others take it from that one. */
+static void add_to_totals(struct job *job, int choice, const struct usage *usage)
 {
-    struct metrics *metrics = generation->generator->metrics;
-    int tokens = generation->progress.output_tokens;
-    double first_step = generation->submission + queue_seconds;
-    double first_token = tokens ? generation->first_token_time : now;
-    double last_token = tokens ? generation->last_token_time : now;
-
-    metrics_observe(metrics, HISTOGRAM_REQUEST_LATENCY, now - generation->arrival);
-    metrics_observe(metrics, HISTOGRAM_QUEUE_TIME, queue_seconds);
-    metrics_observe(metrics, HISTOGRAM_INFERENCE_TIME, last_token - first_step);
-    metrics_observe(metrics, HISTOGRAM_PREFILL_TIME, first_token - first_step);
-    metrics_observe(metrics, HISTOGRAM_DECODE_TIME, last_token - first_token);
-    if (tokens > 1)
-        metrics_observe(metrics, HISTOGRAM_TIME_PER_OUTPUT_TOKEN, (last_token - first_token) / (tokens - 1));
-    metrics_observe(metrics, HISTOGRAM_PROMPT_TOKENS, generation->progress.prompt_tokens);
-    metrics_observe(metrics, HISTOGRAM_GENERATION_TOKENS, tokens);
-    if (generation->choices->unfinished == 1)
-        metrics_observe(metrics, HISTOGRAM_MAX_GENERATION_TOKENS, generation->choices->most_output_tokens);
-    metrics_observe(metrics, HISTOGRAM_MAX_TOKENS_PARAMETER, generation->max_tokens);
+    job->most_output_tokens = MAX(job->most_output_tokens, usage->output_tokens);
+    job->totals.output_tokens += usage->output_tokens;
+    job->totals.reasoning_tokens += usage->reasoning_tokens;
+    if (choice % job->request.choices == 0) {
+        job->totals.prompt_tokens += usage->prompt_tokens;
+        job->totals.cached_tokens += usage->cached_tokens;
+    }
 }
 
-static void take_end(struct generation *generation, const struct engine_event *event, double now)
+/* Returns how it ended, which a stop string can change. */
+static enum engine_end conclude(struct generation *generation, enum engine_end end)
 {
+    const struct job *job = generation->job;
     struct generation_progress *progress = &generation->progress;
-    output_parser_finish(generation->parser, &progress->delta);
-    progress->matched_stop = output_parser_matched_stop(generation->parser);
-    enum engine_end end = progress->matched_stop >= 0 && event->end != END_ERROR ? END_STOP : event->end;
-    progress->ended = true;
-    progress->end = end;
-    progress->error = event->error;
+    output_parser_finish(generation->parser, end != END_STOP || progress->stop_token >= 0);
+    struct output_facts facts = output_parser_facts(generation->parser);
+    if (facts.repaired)
+        metrics_count(job->generator->metrics, COUNTER_REPAIRED_CALLS);
+    if (facts.matched_stop >= 0)
+        progress->stop_string = job->request.output.stops[facts.matched_stop];
+    if (progress->stop_string || generation->parser_ended)
+        end = END_STOP;
 
-    struct choices *choices = generation->choices;
-    choices->most_output_tokens = MAX(choices->most_output_tokens, progress->output_tokens);
-    if (end == END_ERROR)
-        cancel_choices(choices);
-    metrics_count_request(generation->generator->metrics, end);
-    if (end == END_STOP || end == END_LENGTH)
-        observe_finished(generation, event->queue_seconds, now);
+    if (end == END_LENGTH || output_is_cut_off(&progress->output))
+        progress->finish = FINISH_LENGTH;
+    else
+        progress->finish = output_count(&progress->output, OUTPUT_CALL) ? FINISH_CALLS : FINISH_STOP;
+    return end;
+}
+
+static void abandon(struct job *job, const struct error *error)
+{
+    if (!job->abandoned && error) {
+        cancel_all(&job->ids);
+        job->sink->fail(job->reply, error);
+    }
+    job->abandoned = true;
+}
+
+static void generation_end(struct generation *generation, enum engine_end end, const struct error *error, double now)
+{
+    struct job *job = generation->job;
+    struct metrics *metrics = job->generator->metrics;
+    const struct usage *usage = &generation->progress.usage;
+    if (end != END_ERROR)
+        end = conclude(generation, end);
+    metrics_count_request(metrics, end);
+    if (end == END_STOP || end == END_LENGTH) {
+        int64_t room = job->generator->model->context_len - usage->prompt_tokens;
+        timing_finish(&generation->timing, metrics, usage, now);
+        metrics_observe(metrics, HISTOGRAM_MAX_TOKENS_PARAMETER, (double)MIN(job->request.max_tokens, room));
+    } else {
+        abandon(job, end == END_ERROR ? error : NULL);
+    }
     report(generation);
+    add_to_totals(job, choice_of(generation), usage);
     generation_free(generation);
+
+    if (--job->unfinished)
+        return;
+    if (!job->abandoned) {
+        metrics_observe(metrics, HISTOGRAM_MAX_GENERATION_TOKENS, (double)job->most_output_tokens);
+        job->sink->finish(job->reply, &job->totals);
+    }
+    job_free(job);
+}
+
+static void force_answer(struct generation *generation, double now)
+{
+    struct job *job = generation->job;
+    struct generator *generator = job->generator;
+    generation->forcing = FORCING_UNDER_WAY;
+    delist(generator, generation);
+    enlist(generator, generation, generation->id + job->count);
+
+    struct error err;
+    if (!submit_answer(generator->model, &job->request, choice_of(generation), &generation->said, generation->id, &err))
+        generation_end(generation, END_ERROR, &err, now);
+    else if (job->abandoned || exchange_client_left(job->exchange))
+        engine_cancel(job->ids.engine, generation->id);
+}
+
+static void take_event(struct generation *generation, const struct engine_event *event, double now)
+{
+    const struct job *job = generation->job;
+    if (generation->forcing != FORCING_UNDER_WAY) {
+        generation->progress.usage.cached_tokens = event->cached_tokens;
+        generation->timing.queue_seconds = event->queue_seconds;
+    }
+    if (event->kind == EVENT_PROMPT_TOKEN)
+        job->sink->prompt_token(job->reply, choice_of(generation), event->token, event->logprobs);
+    else if (event->kind == EVENT_TOKEN)
+        take_token(generation, event, now);
+    else if (generation->forcing == FORCING_DUE && event->end == END_STOP)
+        force_answer(generation, now);
+    else
+        generation_end(generation, event->end, event->error, now);
 }
 
 static void take_batch(struct generator *generator, const struct engine_event *events, size_t count)
 {
     double now = clock_now();
-    for (const struct engine_event *event = events; event < events + count; event++) {
-        struct generation *generation = generation_find(generator, event->id);
-        generation->progress.cached_tokens = event->cached_tokens;
-        if (event->kind == EVENT_PROMPT_TOKEN)
-            generation->sink.prompt_token(generation->sink.context, event->token, event->logprobs);
-        else if (event->kind == EVENT_TOKEN)
-            take_token(generation, event, now);
-        else
-            take_end(generation, event, now);
-    }
+    for (const struct engine_event *event = events; event < events + count; event++)
+        take_event(generation_find(generator, event->id), event, now);
     while (!LIST_EMPTY(&generator->news))
         report(LIST_FIRST(&generator->news));
 }
@@ -252,54 +339,41 @@ void generator_free(struct generator *generator)
     free(generator);
 }
 
-static bool submit_choices(const struct served_model *model, const struct generation_request *request,
-                           uint64_t first_id, struct error *err)
+static struct job *job_new(struct generator *generator, struct generation_request *request, struct exchange *exchange)
 {
-    int boundaries[MAX_BOUNDARIES];
-    const struct engine_request first = {
-        .id = first_id,
-        .prompt = request->prompt.ids,
-        .prompt_len = (int)request->prompt.count,
-        .max_tokens = request->max_tokens,
-        .stop_tokens = model->stop_tokens.ids,
-        .stop_token_count = request->ignore_eos ? 0 : (int)model->stop_tokens.count,
-        .sampling = request->sampling,
-        .logprobs = request->logprobs,
-        .prompt_logprobs = request->prompt_logprobs,
-        .boundaries = boundaries,
-        .boundary_count = boundaries_find(&model->turn_markers, &request->prompt, boundaries),
-        .cache_salt = request->cache_salt,
-    };
-    struct engine_request all[GENERATION_MAX_CHOICES];
-    for (int i = 0; i < request->choices; i++) {
-        all[i] = first;
-        all[i].id += i;
-        all[i].sampling.seed += i;
-    }
-    return engine_submit_together(model->engine, all, request->choices, err);
+    int count = request->prompt_count * request->choices;
+    int id_count = generator->model->forces_answer ? 2 * count : count;
+    struct job *job = memory_new(1, sizeof *job + count * sizeof *job->generations);
+    job->generator = generator;
+    job->request = *request;
+    *request = (struct generation_request){0};
+    job->exchange = exchange_retain(exchange);
+    job->ids = (struct id_range){generator->model->engine, atomic_fetch_add(&generator->next_id, id_count), id_count};
+    job->count = job->unfinished = count;
+    for (int i = 0; i < count; i++)
+        generation_begin(job, i);
+    return job;
 }
 
-bool generator_submit(struct generator *generator, const struct generation_request *request,
-                      const struct generation_sink *sinks, struct exchange *exchange, struct error *err)
+bool generator_submit(struct generator *generator, struct generation_request *request,
+                      const struct generation_sink *sink, void *reply, struct exchange *exchange, struct error *err)
 {
-    struct choices ids = {
-        .engine = generator->model->engine,
-        .first_id = atomic_fetch_add(&generator->next_id, request->choices),
-        .count = request->choices,
-    };
-    struct choices *choices = memory_copy(&ids, 1, sizeof ids);
-    exchange_on_hangup(exchange, cancel_choices, choices);
-    for (int i = 0; i < ids.count; i++)
-        generation_add(generator, choices, request, &sinks[i], exchange_arrival(exchange));
+    struct job *job = job_new(generator, request, exchange);
+    job->sink = sink;
+    job->reply = reply;
+    exchange_on_hangup(exchange, cancel_all, &job->ids);
 
-    if (!submit_choices(generator->model, request, ids.first_id, err)) {
-        exchange_on_hangup(exchange, NULL, NULL);
-        for (int i = 0; i < ids.count; i++)
-            generation_free(generation_find(generator, ids.first_id + i));
+    /* Once it is submitted the job may be gone at any time, so these are copies. */
+    struct id_range ids = job->ids;
+    const struct generation_request submitted = job->request;
+    if (!submit_choices(generator->model, &submitted, ids.first, err)) {
+        for (int i = 0; i < job->count; i++)
+            generation_free(&job->generations[i]);
+        job_free(job);
         return false;
     }
-    /* A hang-up before the submission had nothing to cancel. By now `choices` may be gone. */
+    /* A hang-up before the submission had nothing to cancel. */
     if (exchange_client_left(exchange))
-        cancel_choices(&ids);
+        cancel_all(&ids);
     return true;
 }

@@ -1,44 +1,28 @@
 /* The event stream that every wire format prints. Workers start generations; one thread takes the engine's events,
- * turns each request's tokens into reasoning and text, and reports to its sink. */
+ * turns each choice's tokens into reasoning, text and calls, and reports to the request's sink. */
 #pragma once
 
+#include "server/api/generation.h"
 #include "server/api/served_model.h"
-#include "server/chat/output_parser.h"
 #include "server/http/exchange.h"
 #include "server/metrics.h"
 
 struct generator;
 
-enum { GENERATION_MAX_CHOICES = 128 };
-
-struct generation_request {
-    struct token_list prompt;
-    int choices; /* each is a generation of its own; choice i adds i to the seed */
-    const char *cache_salt;
-    int max_tokens;
-    bool ignore_eos;
-    struct engine_sampling sampling;
-    int logprobs, prompt_logprobs; /* as in struct engine_request */
-    struct output_options output;
-};
-
-struct generation_progress {
-    struct output_delta delta; /* grows until the sink empties it */
-    int prompt_tokens, cached_tokens, output_tokens, reasoning_tokens;
-    bool ended;
-    enum engine_end end;
-    int matched_stop;          /* with END_STOP: the index of the stop string, or -1 for a stop token */
-    const struct error *error; /* with END_ERROR */
-};
-
-/* Called on the event thread, so none of these may wait. `logprobs` is NULL unless they were asked for. */
+/* Called on the event thread, so none of these may wait. `choice` counts through each prompt's choices in turn. */
 struct generation_sink {
     /* With prompt_logprobs: every prompt token but the first, in order, before any output. */
-    void (*prompt_token)(void *context, int32_t token, const struct engine_logprobs *logprobs);
-    void (*token)(void *context, int32_t token, const struct engine_logprobs *logprobs);
-    /* After each batch of tokens. The call that has `ended` is the last, and always comes. */
-    void (*progress)(void *context, struct generation_progress *progress);
-    void *context;
+    void (*prompt_token)(void *reply, int choice, int32_t token, const struct engine_logprobs *logprobs);
+    /* May be NULL. `logprobs` is NULL unless they were asked for. */
+    void (*token)(void *reply, int choice, int32_t token, const struct engine_logprobs *logprobs);
+    /* After each batch of a choice's tokens, and at its end. */
+    void (*progress)(void *reply, int choice, const struct generation_progress *progress);
+    /* Unless the client leaves, one of these two comes once, and must finish the exchange's reply. `totals` counts each
+     * prompt once, and every output. */
+    void (*finish)(void *reply, const struct usage *totals);
+    void (*fail)(void *reply, const struct error *error);
+    /* The last call, which always comes. */
+    void (*release)(void *reply);
 };
 
 /* `on_failure` is called on the event thread if the engine fails, after every generation has had its error. */
@@ -47,8 +31,7 @@ struct generator *generator_start(const struct served_model *model, struct metri
 void generator_stop(struct generator *generator);
 void generator_free(struct generator *generator);
 
-/* Copies the request, and takes a sink for each choice. All are cancelled if the exchange's client leaves or one of
- * them fails. The sinks must have finished the exchange's reply by their last call, which may come before this returns;
- * after a refusal they are never called. */
-bool generator_submit(struct generator *generator, const struct generation_request *request,
-                      const struct generation_sink *sinks, struct exchange *exchange, struct error *err);
+/* Takes the request, leaving it empty, and holds the exchange until the reply is released, which may be before this
+ * returns. All choices are cancelled if the client leaves or one of them fails. A refusal only releases the reply. */
+bool generator_submit(struct generator *generator, struct generation_request *request,
+                      const struct generation_sink *sink, void *reply, struct exchange *exchange, struct error *err);

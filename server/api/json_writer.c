@@ -22,7 +22,7 @@ static void begin_value(struct buffer *out, const char *key)
     }
 }
 
-static void write_literal(struct buffer *out, const char *key, const char *literal)
+void write_literal(struct buffer *out, const char *key, const char *literal)
 {
     begin_value(out, key);
     buffer_append_text(out, literal);
@@ -49,15 +49,21 @@ void write_text(struct buffer *out, const char *key, const char *text)
 
 void write_bytes(struct buffer *out, const char *key, const char *bytes, size_t length)
 {
-    cJSON *string = json_new_string(bytes, length);
-    begin_value(out, key);
-    json_print(out, string, JSON_COMPACT);
-    cJSON_Delete(string);
+    write_literal(out, key, "\"");
+    json_print_characters(out, bytes, length);
+    buffer_append_byte(out, '"');
 }
 
 void write_buffer(struct buffer *out, const char *key, const struct buffer *text)
 {
     write_bytes(out, key, buffer_text(text), text->length);
+}
+
+void write_held(struct buffer *out, const char *key, const char *held)
+{
+    cJSON *string = held ? cJSON_CreateStringReference(held) : NULL;
+    write_node(out, key, string);
+    cJSON_Delete(string);
 }
 
 void write_integer(struct buffer *out, const char *key, int64_t value)
@@ -79,6 +85,27 @@ void write_logprob(struct buffer *out, const char *key, float logprob)
 void write_null(struct buffer *out, const char *key)
 {
     write_literal(out, key, "null");
+}
+
+void write_switch(struct buffer *out, const char *key, bool value)
+{
+    write_literal(out, key, value ? "true" : "false");
+}
+
+void write_node(struct buffer *out, const char *key, const cJSON *node)
+{
+    if (!node) {
+        write_null(out, key);
+        return;
+    }
+    begin_value(out, key);
+    json_print(out, node, JSON_COMPACT);
+}
+
+void write_id(struct buffer *out, const char *key, const char *prefix, uint64_t bits)
+{
+    begin_value(out, key);
+    buffer_printf(out, "\"%s%016" PRIx64 "\"", prefix, bits);
 }
 
 void write_tokens(struct buffer *out, const char *key, const int32_t *ids, size_t count)

@@ -1,7 +1,6 @@
-/* From OpenAI's `messages` and `tools` to a conversation, for chat and for /tokenize. Workers run it. */
+/* From OpenAI's `messages` and `tools` to a prompt, for chat and for /tokenize. Workers run it. */
 #pragma once
 
-#include "server/chat/conversation.h"
+#include "server/api/request.h"
 
-/* Whether or not it succeeds, the conversation is the caller's to free. */
-bool openai_read_conversation(struct conversation *conversation, const cJSON *body, struct error *err);
+request_reader openai_read_conversation;

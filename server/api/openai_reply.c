@@ -3,12 +3,12 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/param.h>
 
 #include "engine/base/memory.h"
 #include "engine/base/utf8.h"
+#include "server/api/errors.h"
 #include "server/api/json_writer.h"
-#include "server/api/openai_error.h"
 #include "server/api/sampling.h"
 
 enum { ID_BYTES = 64 };
@@ -64,19 +64,19 @@ static bool has_prompt_fields(const struct openai_choice *choice)
     return !choice->reply->format->is_chat || choice == choice->reply->choices;
 }
 
-static void on_prompt_token(void *context, int32_t token, const struct engine_logprobs *logprobs)
+static void on_prompt_token(void *context, int index, int32_t token, const struct engine_logprobs *logprobs)
 {
-    struct openai_choice *choice = context;
-    const struct openai_reply *reply = choice->reply;
+    struct openai_reply *reply = context;
+    struct openai_choice *choice = &reply->choices[index];
     if (reply->options.prompt_logprobs != ENGINE_NO_LOGPROBS && has_prompt_fields(choice))
         collect_prompt_logprobs(choice, token, logprobs);
     if (reply->echoes_logprobs)
         reply->format->collect_logprobs(choice, token, logprobs);
 }
 
-static void on_token(void *context, int32_t token, const struct engine_logprobs *logprobs)
+static void on_token(void *context, int index, int32_t token, const struct engine_logprobs *logprobs)
 {
-    struct openai_choice *choice = context;
+    struct openai_choice *choice = &((struct openai_reply *)context)->choices[index];
     choice->in_output = true;
     if (choice->reply->options.return_token_ids)
         write_integer(&choice->token_ids, NULL, token);
@@ -92,66 +92,50 @@ static void write_prompt_fields(struct openai_choice *choice, struct buffer *out
         write_collected(out, "prompt_token_ids", &choice->prompt_token_ids);
 }
 
-static void write_finish(const struct openai_reply *reply, const struct generation_progress *progress,
-                         struct buffer *out)
+static void write_finish(const struct generation_progress *progress, struct buffer *out)
 {
-    if (!progress->ended) {
-        write_null(out, "finish_reason");
+    static const char *const reasons[] = {
+        [FINISH_NOT_YET] = NULL, [FINISH_STOP] = "stop", [FINISH_CALLS] = "tool_calls", [FINISH_LENGTH] = "length"};
+    write_text(out, "finish_reason", reasons[progress->finish]);
+    if (!progress->finish)
         return;
-    }
-    write_text(out, "finish_reason", progress->end == END_STOP ? "stop" : "length");
-    if (progress->matched_stop < 0) {
-        write_null(out, "stop_reason");
-        return;
-    }
-    struct buffer stop = {0};
-    json_append_string(&stop, reply->stops[progress->matched_stop]);
-    write_buffer(out, "stop_reason", &stop);
-    buffer_free(&stop);
+    if (progress->stop_token >= 0)
+        write_integer(out, "stop_reason", progress->stop_token);
+    else
+        write_held(out, "stop_reason", progress->stop_string);
+    if (progress->unanswered)
+        write_switch(out, "unanswered", true);
 }
 
-static void put_echo_first(struct openai_choice *choice, struct buffer *text)
-{
-    buffer_append(&choice->echo, text->data, text->length);
-    buffer_free(text);
-    *text = choice->echo;
-    choice->echo = (struct buffer){0};
-}
-
-static void write_choice(struct openai_choice *choice, struct generation_progress *progress, struct buffer *out)
+static void write_choice(struct openai_choice *choice, const struct generation_progress *progress, struct buffer *out)
 {
     const struct openai_reply *reply = choice->reply;
-    if (choice->echo.length)
-        put_echo_first(choice, &progress->delta.text);
-
     write_open(out, NULL, '{');
     write_integer(out, "index", choice - reply->choices);
-    reply->format->write_choice(choice, &progress->delta, out);
-    write_finish(reply, progress, out);
+    reply->format->write_choice(choice, progress, out);
+    write_finish(progress, out);
     if (reply->options.return_token_ids)
         write_collected(out, "token_ids", &choice->token_ids);
     if (!reply->format->is_chat)
         write_prompt_fields(choice, out);
     write_close(out, '}');
-
     choice->begun = true;
-    buffer_truncate(&progress->delta.reasoning, 0);
-    buffer_truncate(&progress->delta.text, 0);
+    buffer_truncate(&choice->text, 0);
 }
 
-static void write_usage(struct openai_reply *reply, const struct generation_progress *progress)
+static void write_usage(struct openai_reply *reply, const struct usage *usage)
 {
     struct buffer *out = &reply->out;
     write_open(out, "usage", '{');
-    write_integer(out, "prompt_tokens", progress->prompt_tokens);
-    write_integer(out, "completion_tokens", progress->output_tokens);
-    write_integer(out, "total_tokens", progress->prompt_tokens + progress->output_tokens);
+    write_integer(out, "prompt_tokens", usage->prompt_tokens);
+    write_integer(out, "completion_tokens", usage->output_tokens);
+    write_integer(out, "total_tokens", usage->prompt_tokens + usage->output_tokens);
     write_open(out, "prompt_tokens_details", '{');
-    write_integer(out, "cached_tokens", progress->cached_tokens);
+    write_integer(out, "cached_tokens", usage->cached_tokens);
     write_close(out, '}');
     if (reply->format->is_chat) {
         write_open(out, "completion_tokens_details", '{');
-        write_integer(out, "reasoning_tokens", progress->reasoning_tokens);
+        write_integer(out, "reasoning_tokens", usage->reasoning_tokens);
         write_close(out, '}');
     }
     write_close(out, '}');
@@ -164,7 +148,7 @@ static void open_body(struct openai_reply *reply)
 }
 
 /* `usage` may be NULL. */
-static void close_body(struct openai_choice *latest, const struct generation_progress *usage)
+static void close_body(struct openai_choice *latest, const struct usage *usage)
 {
     struct openai_reply *reply = latest->reply;
     write_close(&reply->out, ']');
@@ -176,16 +160,15 @@ static void close_body(struct openai_choice *latest, const struct generation_pro
 
 static void send_event(struct openai_reply *reply)
 {
-    exchange_send_event(reply->exchange, reply->out.data, reply->out.length);
-    buffer_truncate(&reply->out, 0);
+    exchange_send_event(reply->exchange, NULL, &reply->out);
 }
 
-static void send_chunk(struct openai_choice *choice, struct generation_progress *progress)
+static void send_chunk(struct openai_choice *choice, const struct generation_progress *progress)
 {
     struct openai_reply *reply = choice->reply;
     open_body(reply);
     write_choice(choice, progress, &reply->out);
-    close_body(choice, reply->options.include_usage && reply->options.continuous_usage_stats ? progress : NULL);
+    close_body(choice, reply->options.include_usage && reply->options.continuous_usage_stats ? &progress->usage : NULL);
     send_event(reply);
 }
 
@@ -196,41 +179,59 @@ static void close_stream(struct openai_reply *reply)
     exchange_finish_stream(reply->exchange);
 }
 
-static void finish_stream(struct openai_reply *reply)
+static void finish_stream(struct openai_reply *reply, const struct usage *totals)
 {
     if (reply->options.include_usage) {
         open_body(reply);
-        close_body(reply->choices, &reply->totals);
+        close_body(reply->choices, totals);
         send_event(reply);
     }
     close_stream(reply);
 }
 
-static void finish_whole(struct openai_reply *reply)
+static void finish_whole(struct openai_reply *reply, const struct usage *totals)
 {
     open_body(reply);
     for (int i = 0; i < reply->choice_count; i++) {
         buffer_append_text(&reply->out, i ? "," : "");
         buffer_append(&reply->out, reply->choices[i].whole.data, reply->choices[i].whole.length);
     }
-    close_body(reply->choices, &reply->totals);
-    openai_send_json(reply->exchange, &reply->out);
+    close_body(reply->choices, totals);
+    exchange_reply(reply->exchange, HTTP_OK, HTTP_JSON, &reply->out);
 }
 
-static void send_error(struct openai_reply *reply, const struct error *error)
+/* Nothing is sent before the first token, not even the role: load tools take any chunk with a choice for a token. */
+static void on_progress(void *context, int index, const struct generation_progress *progress)
 {
+    struct openai_reply *reply = context;
+    struct openai_choice *choice = &reply->choices[index];
+    if (reply->options.stream)
+        send_chunk(choice, progress);
+    else if (progress->finish)
+        write_choice(choice, progress, &choice->whole);
+}
+
+static void on_finish(void *context, const struct usage *totals)
+{
+    struct openai_reply *reply = context;
+    (reply->options.stream ? finish_stream : finish_whole)(reply, totals);
+}
+
+static void on_failure(void *context, const struct error *error)
+{
+    struct openai_reply *reply = context;
     if (!reply->options.stream) {
-        openai_send_error(reply->exchange, error);
+        api_send_error(reply->exchange, DIALECT_OPENAI, error);
         return;
     }
-    openai_write_error(&reply->out, error);
+    api_write_error(&reply->out, DIALECT_OPENAI, error);
     send_event(reply);
     close_stream(reply);
 }
 
 static void choice_free(struct openai_choice *choice)
 {
-    struct buffer *buffers[] = {&choice->whole, &choice->echo, &choice->prompt_token_ids, &choice->token_ids,
+    struct buffer *buffers[] = {&choice->whole, &choice->text, &choice->prompt_token_ids, &choice->token_ids,
                                 &choice->prompt_logprobs};
     for (size_t i = 0; i < sizeof buffers / sizeof(struct buffer *); i++)
         buffer_free(buffers[i]);
@@ -238,127 +239,95 @@ static void choice_free(struct openai_choice *choice)
         buffer_free(&choice->logprob_lists[i]);
 }
 
-static void reply_free(struct openai_reply *reply)
+static void release(void *context)
 {
+    struct openai_reply *reply = context;
     for (int i = 0; i < reply->choice_count; i++)
         choice_free(&reply->choices[i]);
     buffer_free(&reply->head);
     buffer_free(&reply->out);
-    for (size_t i = 0; i < reply->stop_count; i++)
-        free(reply->stops[i]);
-    exchange_release(reply->exchange);
     free(reply);
-}
-
-/* The prompt counts once, as the first choice found it: the others take it from that one. */
-static void add_to_totals(const struct openai_choice *choice, const struct generation_progress *progress)
-{
-    struct generation_progress *totals = &choice->reply->totals;
-    totals->output_tokens += progress->output_tokens;
-    totals->reasoning_tokens += progress->reasoning_tokens;
-    if (choice == choice->reply->choices) {
-        totals->prompt_tokens = progress->prompt_tokens;
-        totals->cached_tokens = progress->cached_tokens;
-    }
-}
-
-/* Nothing is sent before the first token, not even the role: load tools take any chunk with a choice for a token. */
-static void take_progress(struct openai_choice *choice, struct generation_progress *progress)
-{
-    struct openai_reply *reply = choice->reply;
-    if (progress->ended && (progress->end == END_ERROR || progress->end == END_CANCELLED)) {
-        reply->abandoned = true;
-        /* Before an error, only a client that has left cancels, and its exchange is finished already. */
-        if (progress->end == END_ERROR)
-            send_error(reply, progress->error);
-    } else if (reply->options.stream) {
-        send_chunk(choice, progress);
-    } else if (progress->ended) {
-        write_choice(choice, progress, &choice->whole);
-    }
-}
-
-static void on_progress(void *context, struct generation_progress *progress)
-{
-    struct openai_choice *choice = context;
-    struct openai_reply *reply = choice->reply;
-    if (!reply->abandoned)
-        take_progress(choice, progress);
-    if (!progress->ended)
-        return;
-    add_to_totals(choice, progress);
-    if (--reply->unfinished)
-        return;
-    if (!reply->abandoned)
-        (reply->options.stream ? finish_stream : finish_whole)(reply);
-    reply_free(reply);
 }
 
 static void write_head(struct openai_reply *reply)
 {
     const struct openai_format *format = reply->format;
-    char id[ID_BYTES];
-    snprintf(id, sizeof id, "%s-%016" PRIx64, format->id_prefix, sampling_random_bits());
     write_open(&reply->head, NULL, '{');
-    write_text(&reply->head, "id", id);
+    write_id(&reply->head, "id", format->id_prefix, sampling_random_bits());
     write_text(&reply->head, "object", reply->options.stream ? format->chunk_object : format->object);
     write_integer(&reply->head, "created", time(NULL));
     write_text(&reply->head, "model", reply->model->names[0]);
 }
 
 static struct openai_reply *reply_new(const struct api_call *call, const struct openai_format *format,
-                                      const struct openai_request *request)
+                                      const struct api_request *request)
 {
-    int choices = request->generation.choices;
-    struct openai_reply *reply = memory_new(1, sizeof *reply + choices * sizeof *reply->choices);
-    reply->choice_count = reply->unfinished = choices;
+    int count = request->generation.prompt_count * request->generation.choices;
+    struct openai_reply *reply = memory_new(1, sizeof *reply + count * sizeof *reply->choices);
+    reply->choice_count = count;
     reply->format = format;
     reply->model = call->model;
-    reply->exchange = exchange_retain(call->exchange);
+    reply->exchange = call->exchange;
     reply->options = request->reply;
     reply->echoes_logprobs = !format->is_chat && request->reply.echo && request->reply.logprobs != ENGINE_NO_LOGPROBS;
     reply->skip_special_tokens = request->generation.output.skip_special_tokens;
-    reply->stop_count = request->generation.output.stop_count;
-    for (size_t i = 0; i < reply->stop_count; i++)
-        reply->stops[i] = string_copy(request->stops[i]);
     write_head(reply);
     return reply;
 }
 
-static void collect_prompt(struct openai_choice *choice, const struct token_list *prompt, const struct buffer *echo)
+static void begin_choice(struct openai_reply *reply, int index, const struct token_list *prompt,
+                         const struct buffer *echo)
 {
-    const struct openai_reply_options *options = &choice->reply->options;
-    if (options->echo)
-        buffer_append(&choice->echo, echo->data, echo->length);
-    for (size_t i = 0; i < prompt->count && options->return_token_ids && has_prompt_fields(choice); i++)
+    struct openai_choice *choice = &reply->choices[index];
+    choice->reply = reply;
+    buffer_append(&choice->text, echo->data, echo->length);
+    for (size_t i = 0; i < prompt->count && reply->options.return_token_ids && has_prompt_fields(choice); i++)
         write_integer(&choice->prompt_token_ids, NULL, prompt->ids[i]);
     if (prompt->count)
-        on_prompt_token(choice, prompt->ids[0], NULL);
+        on_prompt_token(reply, index, prompt->ids[0], NULL);
 }
 
-bool openai_reply_start(const struct api_call *call, const struct openai_format *format,
-                        const struct openai_request *request, const struct buffer *echo, struct error *err)
+/* Every choice has its own copy of its prompt, and in completions of that prompt's log-probabilities. */
+static bool check_size(const struct generation_request *generation, int context_len, struct error *err)
 {
-    struct openai_reply *reply = reply_new(call, format, request);
-    struct generation_sink sinks[GENERATION_MAX_CHOICES];
-    for (int i = 0; i < reply->choice_count; i++) {
-        struct openai_choice *choice = &reply->choices[i];
-        choice->reply = reply;
-        collect_prompt(choice, &request->generation.prompt, echo);
-        sinks[i] = (struct generation_sink){on_prompt_token, on_token, on_progress, choice};
+    size_t tokens = 0;
+    for (int i = 0; i < generation->prompt_count; i++) {
+        /* The engine would say the same, but only after the reply's copies were made. */
+        if (generation->prompts[i].count > (size_t)context_len)
+            return error_set(err, ERROR_TOO_LONG,
+                             "prompt has %zu tokens but the context holds %d; shorten it or raise --max-model-len",
+                             generation->prompts[i].count, context_len);
+        tokens += generation->prompts[i].count * generation->choices;
     }
+    bool scores = generation->prompt_logprobs != ENGINE_NO_LOGPROBS && !generation->scores_prompt_once;
+    size_t limit = scores ? REQUEST_MAX_SCORED_TOKENS : REQUEST_MAX_PROMPT_TOKENS;
+    return tokens <= limit ||
+           error_set(err, ERROR_INVALID, "the prompts' tokens times 'n' make %zu, but the limit is %zu%s", tokens,
+                     limit, scores ? " with their log-probabilities" : "");
+}
 
-    struct generation_request generation = request->generation;
-    generation.logprobs = request->reply.logprobs;
-    generation.prompt_logprobs = request->reply.prompt_logprobs;
-    if (reply->echoes_logprobs && generation.logprobs > generation.prompt_logprobs)
-        generation.prompt_logprobs = generation.logprobs;
-
-    if (!generator_submit(call->generator, &generation, sinks, call->exchange, err)) {
-        reply_free(reply);
+bool openai_reply_start(const struct api_call *call, const struct openai_format *format, struct api_request *request,
+                        echo_writer *write_echo, struct error *err)
+{
+    static const struct generation_sink sink = {on_prompt_token, on_token, on_progress, on_finish, on_failure, release};
+    struct openai_reply *reply = reply_new(call, format, request);
+    struct generation_request *generation = &request->generation;
+    generation->logprobs = request->reply.logprobs;
+    generation->prompt_logprobs =
+        MAX(request->reply.prompt_logprobs, reply->echoes_logprobs ? generation->logprobs : ENGINE_NO_LOGPROBS);
+    generation->scores_prompt_once = format->is_chat;
+    if (!check_size(generation, call->model->context_len, err)) {
+        release(reply);
         return false;
     }
-    if (request->reply.stream)
-        exchange_open_stream(call->exchange);
-    return true;
+
+    for (int prompt = 0; prompt < generation->prompt_count; prompt++) {
+        struct buffer echo = {0};
+        if (request->reply.echo)
+            write_echo(call, request, prompt, &echo);
+        for (int i = 0; i < generation->choices; i++)
+            begin_choice(reply, prompt * generation->choices + i, &generation->prompts[prompt], &echo);
+        buffer_free(&echo);
+    }
+    return api_call_generate(call, request, &sink, reply, SSE_KEEP_ALIVE, err);
 }

@@ -3,20 +3,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/base/log.h"
 #include "engine/base/memory.h"
-#include "server/api/fields.h"
 #include "server/api/sampling.h"
+#include "server/chat/tags.h"
 
 /* A config names only <|endoftext|>, though a chat turn ends with <|im_end|>. */
 static const char *const end_tokens[] = {"<|im_end|>", "<|endoftext|>"};
 
 static void add_stop_token(struct token_list *stops, int32_t id)
 {
-    for (size_t i = 0; i < stops->count; i++)
-        if (stops->ids[i] == id)
-            return;
-    stops->ids = memory_grow(stops->ids, &stops->capacity, stops->count + 1, sizeof *stops->ids);
-    stops->ids[stops->count++] = id;
+    if (!token_list_has(stops, id))
+        token_list_append(stops, id);
 }
 
 static bool read_stop_token(const cJSON *node, struct token_list *stops, struct error *err)
@@ -55,43 +53,78 @@ static bool read_if_present(struct served_model *model, const char *folder, cons
 {
     char *path = string_format("%s/%s", folder, name);
     cJSON *config = json_parse_file(path, err);
-    bool usable = config ? read(model, config, err) || error_wrap(err, "%s", path) : err->kind == ERROR_NOT_FOUND;
+    bool usable = !config && err->kind == ERROR_NOT_FOUND;
+    if (cJSON_IsObject(config))
+        usable = read(model, config, err) || error_wrap(err, "%s", path);
+    else if (config)
+        error_format(err, ERROR_INVALID, "%s must hold a JSON object", path);
     cJSON_Delete(config);
     free(path);
     return usable;
 }
 
-static bool open_text_side(struct served_model *model, const char *folder, const char *chat_template, struct error *err)
+static bool find_markup(struct served_model *model, struct error *err)
 {
-    model->tokenizer = tokenizer_open(folder, err);
-    if (!model->tokenizer || !turn_markers_open(&model->turn_markers, model->tokenizer, err))
-        return false;
     for (size_t i = 0; i < sizeof end_tokens / sizeof *end_tokens; i++) {
         int32_t id = tokenizer_find_added(model->tokenizer, end_tokens[i]);
         if (id >= 0)
             add_stop_token(&model->stop_tokens, id);
     }
+    return turn_markers_open(&model->turn_markers, model->tokenizer, err) &&
+           (tokenizer_find_added(model->tokenizer, TAG_CLOSE_REASONING) < 0 ||
+            served_model_encode(model, "\n" TAG_CLOSE_REASONING "\n\n", &model->reasoning_closing, err));
+}
+
+static bool open_text_side(struct served_model *model, const char *folder, const char *chat_template, struct error *err)
+{
+    model->tokenizer = tokenizer_open(folder, err);
+    if (!model->tokenizer || !find_markup(model, err))
+        return false;
+    model->vocab_size = tokenizer_size(model->tokenizer);
+    model->grammar_vocabulary = grammar_vocabulary_new(model->tokenizer, err);
+    if (!model->grammar_vocabulary)
+        return false;
     model->chat_template = chat_template_open(folder, chat_template, err);
     return model->chat_template && read_if_present(model, folder, "config.json", read_config, err) &&
            read_if_present(model, folder, "generation_config.json", read_generation_config, err);
 }
 
-struct served_model *served_model_open(const struct served_model_options *options, struct error *err)
+struct served_model *served_model_open_text(const struct served_model_options *options, struct error *err)
 {
     struct served_model *model = memory_new(1, sizeof *model);
     model->root = options->root;
     model->names = options->name_count ? options->names : &model->root;
     model->name_count = options->name_count ? options->name_count : 1;
+    model->accepts_any_name = options->accepts_any_name;
+    model->forces_answer = options->forces_answer;
     model->created = time(NULL);
+    model->context_len = options->engine.max_model_len;
     model->default_sampling = sampling_recommended;
-
-    /* The small files come first, so that a fault in one is reported before the weights are read. */
     if (open_text_side(model, options->engine.folder, options->chat_template, err))
-        model->engine = engine_open(&options->engine, err);
-    if (model->engine)
         return model;
     served_model_close(model);
     return NULL;
+}
+
+/* The small files come first, so that a fault in one is reported before the weights are read. */
+struct served_model *served_model_open(const struct served_model_options *options, struct error *err)
+{
+    struct served_model *model = served_model_open_text(options, err);
+    if (!model)
+        return NULL;
+    if (chat_template_is_missing(model->chat_template))
+        log_warning("there is no chat template, so only /v1/completions can generate; --chat-template names one");
+
+    struct engine_options engine = options->engine;
+    engine.tokenizer_size = tokenizer_size(model->tokenizer);
+    model->engine = engine_open(&engine, err);
+    if (!model->engine) {
+        served_model_close(model);
+        return NULL;
+    }
+    model->vocab_size = engine_info(model->engine)->vocab_size;
+    model->context_len = engine_info(model->engine)->context_len;
+    return model;
 }
 
 void served_model_close(struct served_model *model)
@@ -100,19 +133,19 @@ void served_model_close(struct served_model *model)
         engine_close(model->engine);
     if (model->chat_template)
         chat_template_close(model->chat_template);
+    if (model->grammar_vocabulary)
+        grammar_vocabulary_free(model->grammar_vocabulary);
     if (model->tokenizer)
         tokenizer_close(model->tokenizer);
     turn_markers_close(&model->turn_markers);
     free(model->stop_tokens.ids);
+    free(model->reasoning_closing.ids);
     free(model);
 }
 
-bool served_model_check_name(const struct served_model *model, const cJSON *request, struct error *err)
+bool served_model_check_name(const struct served_model *model, const char *name, struct error *err)
 {
-    const char *name = "";
-    if (!field_text(request, "model", &name, err))
-        return false;
-    if (!*name)
+    if (!*name || model->accepts_any_name)
         return true;
     for (size_t i = 0; i < model->name_count; i++)
         if (strcmp(name, model->names[i]) == 0)
@@ -121,7 +154,9 @@ bool served_model_check_name(const struct served_model *model, const cJSON *requ
     struct buffer known = {0};
     for (size_t i = 0; i < model->name_count; i++)
         buffer_printf(&known, "%s'%s'", i ? ", " : "", model->names[i]);
-    error_format(err, ERROR_NOT_FOUND, "the model '%.200s' is not served here; use %s", name, buffer_text(&known));
+    error_format(err, ERROR_NOT_FOUND,
+                 "the model '%.200s' is not served here; use %s, or start with --accept-any-model-name", name,
+                 buffer_text(&known));
     buffer_free(&known);
     return false;
 }

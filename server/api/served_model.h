@@ -5,6 +5,7 @@
 #include <time.h>
 
 #include "engine/engine.h"
+#include "engine/grammar/grammar.h"
 #include "server/chat/boundaries.h"
 #include "server/chat/prompt.h"
 
@@ -14,6 +15,8 @@ struct served_model_options {
     const char *const *names; /* with none, it goes by its root */
     size_t name_count;
     const char *chat_template; /* may be NULL */
+    bool accepts_any_name;
+    bool forces_answer; /* a turn that ends inside its reasoning is made to go on */
     struct engine_options engine;
 };
 
@@ -21,21 +24,27 @@ struct served_model {
     const char *root;
     const char *const *names; /* replies carry the first */
     size_t name_count;
+    bool accepts_any_name, forces_answer;
     time_t created;
+    int vocab_size, context_len;
     struct tokenizer *tokenizer;
+    struct grammar_vocabulary *grammar_vocabulary;
     struct chat_template *chat_template;
     struct turn_markers turn_markers;
     struct engine_sampling default_sampling;
     struct token_list stop_tokens;
+    struct token_list reasoning_closing; /* empty if the tokenizer has no tag for it */
     struct engine *engine;
 };
 
 struct served_model *served_model_open(const struct served_model_options *options, struct error *err);
+/* With no engine, which is enough to read requests. The vocabulary is the tokenizer's, and the context the options'. */
+struct served_model *served_model_open_text(const struct served_model_options *options, struct error *err);
 /* The engine must have stopped, and not by failing. */
 void served_model_close(struct served_model *model);
 
-/* ERROR_NOT_FOUND if the request names another model. */
-bool served_model_check_name(const struct served_model *model, const cJSON *request, struct error *err);
+/* ERROR_NOT_FOUND if that is another model. An empty name is none. */
+bool served_model_check_name(const struct served_model *model, const char *name, struct error *err);
 /* Appends the tokens of a JSON string. */
 bool served_model_encode(const struct served_model *model, const char *held, struct token_list *tokens,
                          struct error *err);

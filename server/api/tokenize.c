@@ -1,77 +1,87 @@
-/* POST /tokenize and /detokenize, in vLLM's shapes. Workers run them. */
-#include <stdlib.h>
-
+/* The routes that generate nothing: /tokenize and /detokenize in vLLM's shapes, and the counts of a prompt's tokens.
+ * Workers run them. */
 #include "server/api/fields.h"
 #include "server/api/json_writer.h"
-#include "server/api/openai_error.h"
+#include "server/api/messages_request.h"
 #include "server/api/openai_messages.h"
+#include "server/api/responses_request.h"
 #include "server/api/routes.h"
 
 static const struct unsupported_field unsupported[] = {{"return_token_strs", "false"}, {0}};
 
-static void send_tokens(const struct api_call *call, const struct token_list *tokens)
+/* Closes the object and sends it. */
+static bool send_object(const struct api_call *call, struct buffer *out)
 {
+    write_close(out, '}');
+    exchange_reply(call->exchange, HTTP_OK, HTTP_JSON, out);
+    return true;
+}
+
+static bool read_tokenize(struct api_request *request, const struct served_model *model, const cJSON *body,
+                          struct error *err)
+{
+    const char *text = NULL;
+    if (!field_refuse_unsupported(body, unsupported, err) || !field_text(body, "prompt", &text, err))
+        return false;
+    if (!text == !json_get(body, "messages"))
+        return error_set(err, ERROR_INVALID, "give either 'prompt' or 'messages'");
+    return text ? served_model_encode(model, text, generation_request_add_prompt(&request->generation), err)
+                : openai_read_conversation(request, model, body, err);
+}
+
+static bool send_tokens(const struct api_call *call, struct api_request *request, struct error *err)
+{
+    (void)err;
+    const struct token_list *tokens = request->generation.prompts;
     struct buffer out = {0};
     write_open(&out, NULL, '{');
     write_integer(&out, "count", (int64_t)tokens->count);
-    write_integer(&out, "max_model_len", engine_info(call->model->engine)->context_len);
+    write_integer(&out, "max_model_len", call->model->context_len);
     write_tokens(&out, "tokens", tokens->ids, tokens->count);
-    write_close(&out, '}');
-    openai_send_json(call->exchange, &out);
+    return send_object(call, &out);
 }
 
-static bool tokenize_messages(const struct api_call *call, struct error *err)
+static bool read_detokenize(struct api_request *request, const struct served_model *model, const cJSON *body,
+                            struct error *err)
 {
-    struct conversation conversation;
-    struct prompt prompt;
-    bool built = openai_read_conversation(&conversation, call->body, err) &&
-                 prompt_build(&prompt, call->model->chat_template, call->model->tokenizer, &conversation, err);
-    if (built) {
-        send_tokens(call, &prompt.tokens);
-        prompt_free(&prompt);
-    }
-    conversation_free(&conversation);
-    return built;
+    return field_read_tokens(json_get(body, "tokens"), "tokens", model->vocab_size,
+                             generation_request_add_prompt(&request->generation), err);
 }
 
-static bool tokenize_prompt(const struct api_call *call, struct error *err)
+static bool send_text(const struct api_call *call, struct api_request *request, struct error *err)
 {
-    const char *text = NULL;
-    struct token_list tokens = {0};
-    bool encoded = field_text(call->body, "prompt", &text, err) && served_model_encode(call->model, text, &tokens, err);
-    if (encoded)
-        send_tokens(call, &tokens);
-    free(tokens.ids);
-    return encoded;
-}
-
-bool route_tokenize(const struct api_call *call, struct error *err)
-{
-    bool has_prompt = json_get(call->body, "prompt"), has_messages = json_get(call->body, "messages");
-    if (has_prompt == has_messages)
-        return error_set(err, ERROR_INVALID, "give either 'prompt' or 'messages'");
-    return field_refuse_unsupported(call->body, unsupported, err) &&
-           (has_prompt ? tokenize_prompt(call, err) : tokenize_messages(call, err));
-}
-
-static void send_text(const struct api_call *call, const struct token_list *tokens)
-{
+    (void)err;
     struct buffer text = {0}, out = {0};
-    served_model_decode(call->model, tokens, &text);
+    served_model_decode(call->model, request->generation.prompts, &text);
     write_open(&out, NULL, '{');
     write_buffer(&out, "prompt", &text);
-    write_close(&out, '}');
-    openai_send_json(call->exchange, &out);
     buffer_free(&text);
+    return send_object(call, &out);
 }
 
-bool route_detokenize(const struct api_call *call, struct error *err)
+static bool send_count(const struct api_call *call, const struct api_request *request, const char *object)
 {
-    struct token_list tokens = {0};
-    int vocab_size = engine_info(call->model->engine)->vocab_size;
-    bool read = field_read_tokens(json_get(call->body, "tokens"), "tokens", vocab_size, &tokens, err);
-    if (read)
-        send_text(call, &tokens);
-    free(tokens.ids);
-    return read;
+    struct buffer out = {0};
+    write_open(&out, NULL, '{');
+    if (object)
+        write_text(&out, "object", object);
+    write_integer(&out, "input_tokens", (int64_t)request->generation.prompts->count);
+    return send_object(call, &out);
 }
+
+static bool send_responses_count(const struct api_call *call, struct api_request *request, struct error *err)
+{
+    (void)err;
+    return send_count(call, request, "response.input_tokens");
+}
+
+static bool send_messages_count(const struct api_call *call, struct api_request *request, struct error *err)
+{
+    (void)err;
+    return send_count(call, request, NULL);
+}
+
+const struct api_route route_tokenize = {read_tokenize, send_tokens};
+const struct api_route route_detokenize = {read_detokenize, send_text};
+const struct api_route route_responses_input_tokens = {responses_read_conversation, send_responses_count};
+const struct api_route route_messages_count_tokens = {messages_read_conversation, send_messages_count};

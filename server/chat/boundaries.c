@@ -8,7 +8,7 @@
 /* A tool result is spelled as a user's turn, so it is tried first. */
 static const char *const header_texts[TURN_KINDS] = {
     [TURN_SYSTEM] = TAG_START_TURN "system\n",
-    [TURN_TOOL_RESULT] = TAG_START_TURN "user\n<tool_response>",
+    [TURN_TOOL_RESULT] = TAG_START_TURN "user\n" TAG_OPEN_RESULT,
     [TURN_QUERY] = TAG_START_TURN "user\n",
     [TURN_ASSISTANT] = TAG_START_TURN "assistant\n",
 };

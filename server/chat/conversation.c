@@ -1,4 +1,3 @@
-/* Building a conversation, and laying it out as chat templates expect it. One thread at a time. */
 #include "server/chat/conversation.h"
 
 #include <stdlib.h>
@@ -8,6 +7,11 @@
 
 static const char *const ROLE_NAMES[] = {
     [ROLE_SYSTEM] = "system", [ROLE_USER] = "user", [ROLE_ASSISTANT] = "assistant", [ROLE_TOOL] = "tool"};
+
+const char *role_name(enum role role)
+{
+    return ROLE_NAMES[role];
+}
 
 bool role_from_name(const char *name, enum role *role, struct error *err)
 {
@@ -30,11 +34,51 @@ struct message *conversation_add_message(struct conversation *conversation, enum
     return message;
 }
 
-void conversation_add_tool(struct conversation *conversation, const cJSON *tool)
+struct message *conversation_last_message(const struct conversation *conversation, enum role role)
+{
+    size_t count = conversation->message_count;
+    return count && conversation->messages[count - 1].role == role ? &conversation->messages[count - 1] : NULL;
+}
+
+static void adopt_tool(struct conversation *conversation, cJSON *tool)
 {
     if (!conversation->tools)
         conversation->tools = cJSON_CreateArray();
-    cJSON_AddItemToArray(conversation->tools, cJSON_Duplicate(tool, true));
+    cJSON_AddItemToArray(conversation->tools, tool);
+}
+
+void conversation_add_tool(struct conversation *conversation, const cJSON *tool)
+{
+    adopt_tool(conversation, cJSON_Duplicate(tool, true));
+}
+
+void conversation_add_function(struct conversation *conversation, const char *name, const char *description,
+                               const cJSON *parameters, bool strict)
+{
+    cJSON *tool = cJSON_CreateObject();
+    cJSON_AddStringToObject(tool, "type", "function");
+    cJSON *function = cJSON_AddObjectToObject(tool, "function");
+    cJSON_AddStringToObject(function, "name", name);
+    if (description)
+        cJSON_AddStringToObject(function, "description", description);
+    if (parameters)
+        cJSON_AddItemToObject(function, "parameters", cJSON_Duplicate(parameters, true));
+    if (strict)
+        cJSON_AddTrueToObject(function, "strict");
+    adopt_tool(conversation, tool);
+}
+
+void conversation_add_custom_tool(struct conversation *conversation, const char *name, const char *description)
+{
+    static const char schema[] = "{\"type\": \"object\", \"properties\": {\"" CUSTOM_TOOL_INPUT
+                                 "\": {\"type\": \"string\"}}, \"required\": [\"" CUSTOM_TOOL_INPUT "\"]}";
+    struct error unused;
+    cJSON *parameters = json_parse(schema, strlen(schema), &unused);
+    conversation_add_function(conversation, name, description, parameters, false);
+    cJSON_Delete(parameters);
+    if (!conversation->custom_tools)
+        conversation->custom_tools = cJSON_CreateObject();
+    cJSON_AddTrueToObject(conversation->custom_tools, name);
 }
 
 void conversation_set_kwarg(struct conversation *conversation, const char *name, const cJSON *value)
@@ -54,7 +98,7 @@ static void message_free(struct message *message)
     }
     free(message->calls);
     free(message->tool_call_id);
-    free(message->reasoning);
+    buffer_free(&message->reasoning);
     buffer_free(&message->text);
 }
 
@@ -64,6 +108,7 @@ void conversation_free(struct conversation *conversation)
         message_free(&conversation->messages[i]);
     free(conversation->messages);
     cJSON_Delete(conversation->tools);
+    cJSON_Delete(conversation->custom_tools);
     cJSON_Delete(conversation->template_kwargs);
     *conversation = (struct conversation){0};
 }
@@ -79,9 +124,10 @@ static void set_optional(char **field, const char *text)
     *field = text ? string_copy(text) : NULL;
 }
 
-void message_set_reasoning(struct message *message, const char *reasoning)
+void message_add_reasoning(struct message *message, const char *reasoning)
 {
-    set_optional(&message->reasoning, reasoning);
+    if (reasoning)
+        paragraph_append(&message->reasoning, reasoning);
 }
 
 void message_set_tool_call_id(struct message *message, const char *id)
@@ -89,104 +135,47 @@ void message_set_tool_call_id(struct message *message, const char *id)
     set_optional(&message->tool_call_id, id);
 }
 
-static cJSON *parse_arguments(const cJSON *given, struct error *err)
+static cJSON *parse_arguments(const char *spelling)
 {
-    const char *spelling = cJSON_GetStringValue(given);
-    if (spelling && !spelling[strspn(spelling, " \t\r\n")])
+    static const char *const endings[] = {"", "}", "\"}"};
+    if (!spelling[strspn(spelling, " \t\r\n")])
         return cJSON_CreateObject();
-    cJSON *arguments = spelling ? json_parse(spelling, strlen(spelling), err) : cJSON_Duplicate(given, true);
-    if (cJSON_IsObject(arguments) || (spelling && !arguments))
-        return arguments;
-
-    bool none = !arguments || cJSON_IsNull(arguments);
-    cJSON_Delete(arguments);
-    if (!none)
-        error_format(err, ERROR_INVALID, "must be a JSON object");
-    return none ? cJSON_CreateObject() : NULL;
+    cJSON *arguments = NULL;
+    for (size_t i = 0; !arguments && i < sizeof endings / sizeof *endings; i++) {
+        struct buffer text = {0};
+        struct error unused;
+        json_append_string(&text, spelling);
+        buffer_append_text(&text, endings[i]);
+        arguments = json_parse(text.data, text.length, &unused);
+        buffer_free(&text);
+    }
+    return arguments ? arguments : cJSON_CreateString(spelling);
 }
 
-bool message_add_call(struct message *message, const char *id, const char *name, const cJSON *arguments,
-                      struct error *err)
+static cJSON *arguments_object(const cJSON *given)
 {
-    struct tool_call call = {.arguments = parse_arguments(arguments, err)};
-    if (!call.arguments)
-        return error_wrap(err, "the arguments of the call to '%.64s'", name);
-    call.name = string_copy(name);
+    cJSON *arguments = cJSON_IsString(given) ? parse_arguments(given->valuestring) : cJSON_Duplicate(given, true);
+    if (cJSON_IsObject(arguments))
+        return arguments;
+    cJSON *object = cJSON_CreateObject();
+    if (cJSON_IsNull(arguments))
+        cJSON_Delete(arguments);
+    else if (arguments)
+        cJSON_AddItemToObject(object, "arguments", arguments);
+    return object;
+}
+
+void message_add_call(struct message *message, const char *id, const char *name, const cJSON *arguments)
+{
+    struct tool_call call = {.name = string_copy(name), .arguments = arguments_object(arguments)};
     set_optional(&call.id, id);
     message->calls = memory_grow(message->calls, &message->call_capacity, message->call_count + 1, sizeof call);
     message->calls[message->call_count++] = call;
-    return true;
 }
 
-static void add_optional(cJSON *object, const char *key, const char *text)
+void paragraph_append(struct buffer *out, const char *text)
 {
-    if (text)
-        cJSON_AddStringToObject(object, key, text);
-}
-
-static cJSON *call_variable(const struct tool_call *call)
-{
-    cJSON *variable = cJSON_CreateObject();
-    add_optional(variable, "id", call->id);
-    cJSON_AddStringToObject(variable, "type", "function");
-    cJSON *function = cJSON_AddObjectToObject(variable, "function");
-    cJSON_AddStringToObject(function, "name", call->name);
-    cJSON_AddItemToObject(function, "arguments", cJSON_Duplicate(call->arguments, true));
-    return variable;
-}
-
-static cJSON *message_variable(const struct message *message)
-{
-    cJSON *variable = cJSON_CreateObject();
-    cJSON_AddStringToObject(variable, "role", ROLE_NAMES[message->role]);
-    cJSON_AddStringToObject(variable, "content", buffer_text(&message->text));
-    add_optional(variable, "reasoning_content", message->reasoning);
-    add_optional(variable, "tool_call_id", message->tool_call_id);
-    if (message->call_count) {
-        cJSON *calls = cJSON_AddArrayToObject(variable, "tool_calls");
-        for (size_t i = 0; i < message->call_count; i++)
-            cJSON_AddItemToArray(calls, call_variable(&message->calls[i]));
-    }
-    return variable;
-}
-
-/* The published templates raise on a second system message. Returns how many messages it covered. */
-static size_t add_leading_system(cJSON *messages, const struct conversation *conversation)
-{
-    struct message merged = {.role = ROLE_SYSTEM};
-    size_t count = 0;
-    for (; count < conversation->message_count && conversation->messages[count].role == ROLE_SYSTEM; count++) {
-        const struct buffer *text = &conversation->messages[count].text;
-        if (merged.text.length && text->length)
-            message_add_text(&merged, "\n\n");
-        message_add_text(&merged, buffer_text(text));
-    }
-    if (count)
-        cJSON_AddItemToArray(messages, message_variable(&merged));
-    message_free(&merged);
-    return count;
-}
-
-static bool check_kwargs(const cJSON *kwargs, struct error *err)
-{
-    static const char *const RESERVED[] = {"messages", "tools", "add_generation_prompt"};
-    for (size_t i = 0; i < sizeof RESERVED / sizeof *RESERVED; i++)
-        if (cJSON_GetObjectItemCaseSensitive(kwargs, RESERVED[i]))
-            return error_set(err, ERROR_INVALID, "chat_template_kwargs cannot set '%s'; use the request's own field",
-                             RESERVED[i]);
-    return true;
-}
-
-cJSON *conversation_variables(const struct conversation *conversation, struct error *err)
-{
-    const cJSON *kwargs = conversation->template_kwargs, *tools = conversation->tools;
-    if (!check_kwargs(kwargs, err))
-        return NULL;
-    cJSON *variables = kwargs ? cJSON_Duplicate(kwargs, true) : cJSON_CreateObject();
-    cJSON_AddItemToObject(variables, "tools", tools ? cJSON_Duplicate(tools, true) : cJSON_CreateNull());
-    cJSON_AddBoolToObject(variables, "add_generation_prompt", conversation->add_generation_prompt);
-    cJSON *messages = cJSON_AddArrayToObject(variables, "messages");
-    for (size_t i = add_leading_system(messages, conversation); i < conversation->message_count; i++)
-        cJSON_AddItemToArray(messages, message_variable(&conversation->messages[i]));
-    return variables;
+    if (out->length && *text)
+        buffer_append_text(out, "\n\n");
+    buffer_append_text(out, text);
 }

@@ -1,23 +1,25 @@
 /* Finding a checkpoint's chat template, and making prompts with it. Any thread. */
 #include "server/chat/prompt.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "engine/base/memory.h"
 #include "server/chat/jinja/jinja.h"
+#include "server/chat/layout.h"
 #include "server/chat/tags.h"
 
 struct chat_template {
-    struct jinja_template *jinja; /* NULL if the checkpoint has none */
+    struct jinja_template *jinja; /* NULL if there is none, or it is empty */
     cJSON *special_tokens;        /* such as eos_token, which transformers shows to every template */
 };
 
 static bool parse_text(struct chat_template *chat_template, const char *text, size_t length, const char *origin,
                        struct error *err)
 {
+    if (strspn(text, " \t\r\n") == length)
+        return true;
     chat_template->jinja = jinja_parse(text, length, err);
     return chat_template->jinja || error_wrap(err, "the chat template in %s", origin);
 }
@@ -116,13 +118,31 @@ void chat_template_close(struct chat_template *chat_template)
     free(chat_template);
 }
 
-bool chat_template_render(const struct chat_template *chat_template, const struct conversation *conversation,
-                          struct buffer *text, struct error *err)
+bool chat_template_is_missing(const struct chat_template *chat_template)
+{
+    return !chat_template->jinja;
+}
+
+static bool cut_at_continuation(struct buffer *text, struct error *err)
+{
+    size_t length = strlen(LAYOUT_CONTINUE_HERE);
+    for (size_t end = text->length; end >= length; end--) {
+        if (memcmp(text->data + end - length, LAYOUT_CONTINUE_HERE, length) == 0) {
+            buffer_truncate(text, end - length);
+            return true;
+        }
+    }
+    return error_set(err, ERROR_INVALID, "the chat template leaves out the final message, so it cannot be continued");
+}
+
+/* With a tokenizer, the text is escaped text. */
+static bool render(const struct chat_template *chat_template, const struct conversation *conversation,
+                   const struct tokenizer *tokenizer, struct buffer *text, struct error *err)
 {
     if (!chat_template->jinja)
         return error_set(err, ERROR_UNSUPPORTED,
                          "this model has no chat template; use /v1/completions, or start with --chat-template");
-    cJSON *variables = conversation_variables(conversation, err);
+    cJSON *variables = layout_variables(conversation, tokenizer, err);
     if (!variables)
         return false;
     const cJSON *token;
@@ -132,28 +152,37 @@ bool chat_template_render(const struct chat_template *chat_template, const struc
 
     bool rendered = jinja_render(chat_template->jinja, variables, text, err) || error_wrap(err, "chat template");
     cJSON_Delete(variables);
-    return rendered;
+    return rendered && (!conversation->continues || cut_at_continuation(text, err));
 }
 
-/* Only the very end counts: a tag that a user typed is followed by the end of that turn. */
-static bool ends_with_open_reasoning(const struct buffer *text)
+bool chat_template_render(const struct chat_template *chat_template, const struct conversation *conversation,
+                          struct buffer *text, struct error *err)
 {
-    size_t end = text->length, tag_length = strlen(TAG_OPEN_REASONING);
-    while (end > 0 && isspace((unsigned char)text->data[end - 1]))
-        end--;
-    return end >= tag_length && memcmp(text->data + end - tag_length, TAG_OPEN_REASONING, tag_length) == 0;
+    return render(chat_template, conversation, NULL, text, err);
+}
+
+static bool ends_in_reasoning(const struct tokenizer *tokenizer, const struct token_list *tokens)
+{
+    int32_t open = tokenizer_find_added(tokenizer, TAG_OPEN_REASONING);
+    int32_t close = tokenizer_find_added(tokenizer, TAG_CLOSE_REASONING);
+    for (size_t i = tokens->count; i-- > 0;) {
+        int32_t token = tokens->ids[i];
+        if (token == open || token == close || tokenizer_is_special(tokenizer, token))
+            return token == open && close >= 0;
+    }
+    return false;
 }
 
 bool prompt_build(struct prompt *prompt, const struct chat_template *chat_template, const struct tokenizer *tokenizer,
                   const struct conversation *conversation, struct error *err)
 {
     *prompt = (struct prompt){0};
-    if (!chat_template_render(chat_template, conversation, &prompt->text, err) ||
-        !tokenizer_encode(tokenizer, buffer_text(&prompt->text), prompt->text.length, &prompt->tokens, err)) {
+    if (!render(chat_template, conversation, tokenizer, &prompt->text, err) ||
+        !tokenizer_encode_escaped(tokenizer, buffer_text(&prompt->text), prompt->text.length, &prompt->tokens, err)) {
         prompt_free(prompt);
         return false;
     }
-    prompt->starts_in_reasoning = ends_with_open_reasoning(&prompt->text);
+    prompt->starts_in_reasoning = ends_in_reasoning(tokenizer, &prompt->tokens);
     return true;
 }
 

@@ -51,6 +51,8 @@ static size_t match_byte(struct stop_matcher *matcher, char byte)
         if (!stop->bytes.length)
             continue;
         stop->progress = advance(stop, stop->progress, byte);
+        if (matcher->paused && stop->progress == stop->bytes.length)
+            stop->progress = stop->fallback[stop->progress];
         if (stop->progress > longest_begun)
             longest_begun = stop->progress;
         if (stop->progress == stop->bytes.length && stop->progress > longest_ended) {
@@ -79,4 +81,6 @@ void stop_matcher_finish(struct stop_matcher *matcher, struct buffer *out)
 {
     buffer_append(out, matcher->held.data, matcher->held.length);
     buffer_truncate(&matcher->held, 0);
+    for (size_t i = 0; i < matcher->count; i++)
+        matcher->stops[i].progress = 0;
 }

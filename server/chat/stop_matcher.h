@@ -8,6 +8,7 @@ struct stop_matcher {
     struct stop *stops;
     size_t count;
     bool include_stop;
+    bool paused; /* the owner's to set: a stop string that ends meanwhile is text */
     struct buffer held;
     int matched; /* the index of the stop string that ended the text, or -1 */
 };
@@ -18,4 +19,5 @@ void stop_matcher_free(struct stop_matcher *matcher);
 
 /* Takes whole characters, and appends whole characters to `out`. Ignores all that follows a match. */
 void stop_matcher_feed(struct stop_matcher *matcher, const char *text, size_t length, struct buffer *out);
+/* Releases what is held. Text that is fed afterwards starts afresh. */
 void stop_matcher_finish(struct stop_matcher *matcher, struct buffer *out);

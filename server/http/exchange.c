@@ -11,7 +11,7 @@
 #include "engine/base/clock.h"
 #include "engine/base/memory.h"
 
-enum { STREAM_BLOCK_BYTES = 16 << 10, MAX_BACKLOG_BYTES = 16 << 20 };
+enum { STREAM_BLOCK_BYTES = 16 << 10, MAX_BACKLOG_BYTES = 16 << 20, MAX_SILENT_SECONDS = 10 };
 
 enum reply_kind { REPLY_NOT_BEGUN, REPLY_WHOLE, REPLY_STREAM };
 
@@ -29,6 +29,8 @@ struct exchange {
     struct buffer output;
     size_t sent; /* of `output` */
     size_t largest_event;
+    const char *keep_alive;
+    double last_spoke;
 
     void (*on_hangup)(void *context);
     void *hangup_context;
@@ -115,28 +117,46 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
     buffer_free(body);
 }
 
-void exchange_open_stream(struct exchange *exchange)
+void exchange_open_stream(struct exchange *exchange, const char *keep_alive)
 {
     pthread_mutex_lock(&exchange->lock);
     begin_stream(exchange);
+    exchange->keep_alive = keep_alive;
+    exchange->last_spoke = clock_now();
     resume_and_unlock(exchange);
 }
 
-void exchange_send_event(struct exchange *exchange, const char *data, size_t length)
+void exchange_keep_alive(struct exchange *exchange, double by)
+{
+    pthread_mutex_lock(&exchange->lock);
+    if (!exchange->keep_alive || exchange->finished || by - exchange->last_spoke < MAX_SILENT_SECONDS) {
+        pthread_mutex_unlock(&exchange->lock);
+        return;
+    }
+    buffer_append_text(&exchange->output, exchange->keep_alive);
+    exchange->last_spoke = clock_now();
+    resume_and_unlock(exchange);
+}
+
+void exchange_send_event(struct exchange *exchange, const char *name, struct buffer *data)
 {
     pthread_mutex_lock(&exchange->lock);
     begin_stream(exchange);
     if (!exchange->finished) {
+        if (name)
+            buffer_printf(&exchange->output, "event: %s\n", name);
         buffer_append_text(&exchange->output, "data: ");
-        buffer_append(&exchange->output, data, length);
+        buffer_append(&exchange->output, data->data, data->length);
         buffer_append_text(&exchange->output, "\n\n");
+        exchange->last_spoke = clock_now();
         /* One event may be larger than the limit, such as the log-probabilities of a long prompt. */
-        if (length > exchange->largest_event)
-            exchange->largest_event = length;
+        if (data->length > exchange->largest_event)
+            exchange->largest_event = data->length;
         if (exchange->output.length - exchange->sent > MAX_BACKLOG_BYTES + exchange->largest_event)
             abandon(exchange);
     }
     resume_and_unlock(exchange);
+    buffer_truncate(data, 0);
 }
 
 void exchange_finish_stream(struct exchange *exchange)

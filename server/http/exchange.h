@@ -14,6 +14,9 @@ enum {
     HTTP_SERVICE_UNAVAILABLE = 503,
 };
 
+#define HTTP_JSON "application/json"
+#define SSE_KEEP_ALIVE ": keep-alive\n\n"
+
 struct exchange;
 
 struct exchange *exchange_retain(struct exchange *exchange);
@@ -24,11 +27,12 @@ double exchange_arrival(const struct exchange *exchange);
 /* Sends the whole reply, and takes `body`, leaving it empty. `content_type` must be a constant. */
 void exchange_reply(struct exchange *exchange, int status, const char *content_type, struct buffer *body);
 
-/* Sends the headers of an event stream, unless they have gone. */
-void exchange_open_stream(struct exchange *exchange);
-/* Sends one server-sent event, opening the stream first. `data` is a single line. A client that falls too far behind
- * is treated as gone. */
-void exchange_send_event(struct exchange *exchange, const char *data, size_t length);
+/* Sends the headers of an event stream, unless they have gone. `keep_alive`, a constant, is sent as it is after every
+ * ten seconds of silence. */
+void exchange_open_stream(struct exchange *exchange, const char *keep_alive);
+/* Sends one server-sent event, opening the stream first, and empties `data`, which is a single line. `name` may be
+ * NULL. A client that falls too far behind is treated as gone. */
+void exchange_send_event(struct exchange *exchange, const char *name, struct buffer *data);
 void exchange_finish_stream(struct exchange *exchange);
 
 /* `handler` runs at most once, if the client leaves before the reply is finished, and never after it is. It runs on any

@@ -12,3 +12,6 @@ struct exchange *exchange_new(struct MHD_Connection *connection);
 enum MHD_Result exchange_respond(struct exchange *exchange);
 /* The client has left. Any thread. */
 void exchange_hang_up(struct exchange *exchange);
+/* Sends an open stream's keep-alive if it would otherwise have been silent for too long at the time `by`. Any thread.
+ */
+void exchange_keep_alive(struct exchange *exchange, double by);

@@ -11,8 +11,8 @@
 #include "engine/base/clock.h"
 #include "engine/base/log.h"
 #include "engine/base/memory.h"
+#include "server/http/connection_watch.h"
 #include "server/http/exchange_connection.h"
-#include "server/http/hangup_watch.h"
 #include "server/http/worker_pool.h"
 
 enum {
@@ -28,7 +28,7 @@ struct http_server {
     struct http_application application;
     struct MHD_Daemon *daemon;
     struct worker_pool *workers;
-    struct hangup_watch *hangups;
+    struct connection_watch *watch;
     atomic_int open_requests;
     atomic_bool stopping;
 };
@@ -50,24 +50,25 @@ struct task {
     struct buffer body;
 };
 
-__attribute__((format(printf, 4, 5))) static void refuse(struct http_server *server, struct exchange *exchange,
-                                                         int status, const char *format, ...)
+__attribute__((format(printf, 5, 6))) static void refuse(struct http_server *server, struct exchange *exchange,
+                                                         const char *path, int status, const char *format, ...)
 {
     char message[ERROR_MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    server->application.refuse(exchange, status, message);
+    server->application.refuse(exchange, path, status, message);
 }
 
 static void run_task(void *context)
 {
     struct task *task = context;
     if (atomic_load(&task->server->stopping))
-        refuse(task->server, task->exchange, HTTP_SERVICE_UNAVAILABLE, "the server is stopping");
+        refuse(task->server, task->exchange, task->route->path, HTTP_SERVICE_UNAVAILABLE, "the server is stopping");
     else if (!exchange_client_left(task->exchange))
-        task->route->handle(task->server->application.context, task->exchange, &task->body);
+        task->route->handle(task->server->application.context,
+                            &(struct http_request){task->route, "", &task->body, task->exchange});
     exchange_release(task->exchange);
     buffer_free(&task->body);
     free(task);
@@ -75,8 +76,8 @@ static void run_task(void *context)
 
 static void hand_to_worker(struct http_server *server, const struct http_route *route, struct request *request)
 {
-    if (!hangup_watch_add(server->hangups, request->socket, request->exchange)) {
-        refuse(server, request->exchange, HTTP_SERVICE_UNAVAILABLE, "cannot watch the connection: %m");
+    if (!connection_watch_add(server->watch, request->socket, request->exchange)) {
+        refuse(server, request->exchange, route->path, HTTP_SERVICE_UNAVAILABLE, "cannot watch the connection: %m");
         return;
     }
     struct task *task = memory_new(1, sizeof *task);
@@ -84,6 +85,12 @@ static void hand_to_worker(struct http_server *server, const struct http_route *
     request->body = (struct buffer){0};
     if (!worker_pool_add(server->workers, task))
         run_task(task); /* the server is stopping, so this only refuses */
+}
+
+static bool route_covers(const struct http_route *route, const char *path)
+{
+    size_t fixed = strcspn(route->path, "*");
+    return strncmp(route->path, path, fixed) == 0 && (route->path[fixed] != '\0') == (path[fixed] != '\0');
 }
 
 static bool route_takes(const struct http_route *route, const char *method)
@@ -94,18 +101,20 @@ static bool route_takes(const struct http_route *route, const char *method)
 static void route_request(struct http_server *server, struct request *request, const char *method, const char *path)
 {
     const struct http_route *route = server->application.routes;
-    while (route->path && strcmp(route->path, path) != 0)
+    while (route->path && !route_covers(route, path))
         route++;
 
     if (!route->path)
-        refuse(server, request->exchange, HTTP_NOT_FOUND, "there is no route %s", path);
+        refuse(server, request->exchange, path, HTTP_NOT_FOUND, "there is no route %s", path);
     else if (!route_takes(route, method))
-        refuse(server, request->exchange, HTTP_METHOD_NOT_ALLOWED, "%s takes %s, not %s", path, route->method, method);
+        refuse(server, request->exchange, path, HTTP_METHOD_NOT_ALLOWED, "%s takes %s, not %s", path, route->method,
+               method);
     else if (request->received > MAX_BODY_BYTES)
-        refuse(server, request->exchange, HTTP_CONTENT_TOO_LARGE, "the body has %zu bytes but the limit is %d",
+        refuse(server, request->exchange, path, HTTP_CONTENT_TOO_LARGE, "the body has %zu bytes but the limit is %d",
                request->received, MAX_BODY_BYTES);
     else if (route->quick)
-        route->handle(server->application.context, request->exchange, &request->body);
+        route->handle(server->application.context, &(struct http_request){route, path + strcspn(route->path, "*"),
+                                                                          &request->body, request->exchange});
     else
         hand_to_worker(server, route, request);
 }
@@ -161,7 +170,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     if (!request)
         return;
     *state = NULL;
-    hangup_watch_remove(server->hangups, request->socket);
+    connection_watch_remove(server->watch, request->socket);
     exchange_hang_up(request->exchange);
     exchange_release(request->exchange);
     buffer_free(&request->body);
@@ -207,13 +216,13 @@ struct http_server *http_start(const struct listener *listener, const struct htt
                                struct error *err)
 {
     raise_descriptor_limit();
-    struct hangup_watch *hangups = listener_listen(listener, err) ? hangup_watch_start(err) : NULL;
-    if (!hangups)
+    struct connection_watch *watch = listener_listen(listener, err) ? connection_watch_start(err) : NULL;
+    if (!watch)
         return NULL;
 
     struct http_server *server = memory_new(1, sizeof *server);
     server->application = *application;
-    server->hangups = hangups;
+    server->watch = watch;
     server->workers = worker_pool_start(run_task);
     server->daemon = start_daemon(server, listener->socket);
     if (!server->daemon) {
@@ -243,6 +252,6 @@ void http_stop(struct http_server *server)
         MHD_stop_daemon(server->daemon);
     }
     worker_pool_free(server->workers);
-    hangup_watch_stop(server->hangups);
+    connection_watch_stop(server->watch);
     free(server);
 }

@@ -7,18 +7,26 @@
 
 struct http_server;
 
+struct http_request {
+    const struct http_route *route;
+    const char *rest; /* what a '*' at the end of a quick route's path stands for */
+    const struct buffer *body;
+    struct exchange *exchange;
+};
+
 /* A row with no path ends a table. The handler must see that the reply gets finished; to do so after returning, it
  * retains the exchange. */
 struct http_route {
     const char *method, *path;
-    void (*handle)(void *context, struct exchange *exchange, const struct buffer *body);
-    bool quick; /* runs on the HTTP thread, and so never waits behind other requests */
+    void (*handle)(void *context, const struct http_request *request);
+    const void *details; /* for the handler */
+    bool quick;          /* runs on the HTTP thread, and so never waits behind other requests */
 };
 
 struct http_application {
     const struct http_route *routes;
     /* Words the replies that no route gives: an unknown path, a body too large, a server that is stopping. */
-    void (*refuse)(struct exchange *exchange, int status, const char *message);
+    void (*refuse)(struct exchange *exchange, const char *path, int status, const char *message);
     void *context;
 };
 

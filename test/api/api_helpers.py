@@ -6,10 +6,13 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from harness import PATIENCE_SECONDS, TEST_MODEL, Daemon
+from harness import BINARY, PATIENCE_SECONDS, TEST_MODEL, Daemon
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+ANTHROPIC = "/v1/messages"
+SCRIPTED = BINARY.parent / "test" / "api" / "scripted"
 CONTEXT = 2048
 VOCAB_SIZE = json.loads((TEST_MODEL / "config.json").read_text())["text_config"]["vocab_size"]
 SMALL_CACHE = ("--kv-cache-memory-bytes", "256M", "--max-num-seqs", 4, "--max-model-len", 16384)
@@ -23,6 +26,11 @@ FIXED = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "return_token_i
 ENDLESS = {"prompt": PROMPT, "max_tokens": 10**6, "ignore_eos": True}
 # Varied enough that a stop string or a seed has something to bite on.
 VARIED = {"temperature": 20, "top_k": 0, "top_p": 1, "seed": 1, "max_tokens": 40}
+
+
+def script(text: str, bytewise: bool = False) -> str:
+    """A message that makes the scripted daemon generate `text`."""
+    return f"⟦{'¦' * bytewise}{text}⟧"
 
 
 def complete(daemon: Daemon, **fields: object) -> Any:
@@ -44,7 +52,7 @@ def detokenize(daemon: Daemon, tokens: list[int]) -> str:
 
 
 def parse_events(reply: bytes) -> list[Any]:
-    *events, done, rest = reply.decode().split("\n\n")
+    *events, done, rest = reply.decode().replace(": keep-alive\n\n", "").split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     assert all(event.startswith("data: ") for event in events)
     return [json.loads(event.removeprefix("data: ")) for event in events]

@@ -48,6 +48,7 @@ def test_help_and_the_manual_list_the_same_flags():
         ([], "name a model"),
         (["pull"], "name a model"),
         ([TEST_MODEL, "again"], "unexpected argument 'again'"),
+        ([TEST_MODEL, "--model", "other"], "and 'other' are given; name one MODEL"),
         ([TEST_MODEL, "--max-model"], "unknown argument '--max-model'"),
         ([TEST_MODEL, "--port"], "--port needs a value"),
         ([TEST_MODEL, "--port", "70000"], "--port: 70000 is not between 0 and 65535"),
@@ -146,10 +147,26 @@ def test_the_end_of_a_turn_stops_a_checkpoint_that_does_not_list_it(device, tmp_
         assert not unseen
 
 
-def test_a_wrong_generation_config_stops_start_up(tmp_path):
-    result = run_deltad(copy_test_model(tmp_path, {"top_p": 7}), "--port", 0)
+@pytest.mark.parametrize(("config", "cause"), [({"top_p": 7}, ": 'top_p'"), ([], " must hold a JSON object")])
+def test_a_wrong_generation_config_stops_start_up(tmp_path, config, cause):
+    result = run_deltad(copy_test_model(tmp_path, config), "--port", 0)
     assert result.returncode == os.EX_CONFIG
-    assert "generation_config.json: 'top_p'" in result.stderr
+    assert f"generation_config.json{cause}" in result.stderr
+
+
+def test_a_tokenizer_that_outgrows_the_vocabulary_stops_start_up(tmp_path):
+    model = copy_test_model(tmp_path, None)
+    (model / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"5000": {"content": "<far>"}}}')
+    result = run_deltad(model, "--port", 0, "--device", "cpu")
+    assert (result.returncode, "5000" in result.stderr) == (os.EX_CONFIG, True)
+
+
+def test_a_checkpoint_with_no_chat_template_says_so_and_serves_completions(device, tmp_path):
+    model = copy_test_model(tmp_path, None)
+    (model / "chat_template.jinja").unlink()
+    with Daemon(model, *SMALL_CACHE, device=device) as daemon:
+        assert "there is no chat template" in daemon.log()
+        assert complete(daemon)["text"]
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])

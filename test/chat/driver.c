@@ -3,11 +3,14 @@
  *   {"template": ..., "variables": {...}}                               runs the Jinja engine alone
  *   {"folder": ..., "choice": ..., "messages": [...], "tools": [...],
  *    "kwargs": {...}, "add_generation_prompt": ...}                     goes through a conversation
+ *   {"folder": ..., "choice": ..., "route": ..., "body": {...}}         goes through a route's reader
  *
- * The answer is {"text": ...} or {"error": ..., "unsupported": ...}. */
+ * The answer is {"text": ...}, from a route with "tokens" too, or {"error": ..., "unsupported": ...}. */
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "server/api/routes.h"
 #include "server/chat/jinja/jinja.h"
 #include "server/chat/prompt.h"
 
@@ -29,14 +32,13 @@ static bool add_message(struct conversation *conversation, const cJSON *given, s
         return false;
     struct message *message = conversation_add_message(conversation, role);
     message_add_text(message, json_get_string(given, "content"));
-    message_set_reasoning(message, json_get_string(given, "reasoning_content"));
+    message_add_reasoning(message, json_get_string(given, "reasoning_content"));
     message_set_tool_call_id(message, json_get_string(given, "tool_call_id"));
     const cJSON *call, *calls = json_get(given, "tool_calls");
     cJSON_ArrayForEach(call, calls) {
         const cJSON *function = json_get(call, "function");
-        if (!message_add_call(message, json_get_string(call, "id"), json_get_string(function, "name"),
-                              json_get(function, "arguments"), err))
-            return false;
+        message_add_call(message, json_get_string(call, "id"), json_get_string(function, "name"),
+                         json_get(function, "arguments"));
     }
     return true;
 }
@@ -68,12 +70,48 @@ static bool render_conversation(const cJSON *request, struct buffer *text, struc
     return rendered;
 }
 
+static const struct api_route *route_of(const cJSON *request)
+{
+    if (json_has_text(request, "route", "messages"))
+        return &route_messages;
+    return json_has_text(request, "route", "responses") ? &route_responses : &route_chat_completions;
+}
+
+static bool render_body(const cJSON *request, struct buffer *text, cJSON *reply, struct error *err)
+{
+    const struct served_model_options options = {
+        .chat_template = json_get_string(request, "choice"),
+        .engine = {.folder = json_get_string(request, "folder"), .max_model_len = INT32_MAX},
+    };
+    struct served_model *model = served_model_open_text(&options, err);
+    if (!model)
+        return false;
+    struct api_request read;
+    request_init(&read, model);
+    bool rendered = route_of(request)->read(&read, model, json_get(request, "body"), err);
+    if (rendered) {
+        const struct token_list *prompt = read.generation.prompts;
+        served_model_decode(model, prompt, text);
+        cJSON_AddItemToObject(reply, "tokens", cJSON_CreateIntArray(prompt->ids, (int)prompt->count));
+    }
+    request_free(&read);
+    served_model_close(model);
+    return rendered;
+}
+
+static bool render(const cJSON *request, struct buffer *text, cJSON *reply, struct error *err)
+{
+    if (json_get(request, "route"))
+        return render_body(request, text, reply, err);
+    return (json_get(request, "template") ? render_template : render_conversation)(request, text, err);
+}
+
 static void answer(const cJSON *request)
 {
     struct error err = {0};
     struct buffer text = {0}, line = {0};
     cJSON *reply = cJSON_CreateObject();
-    if ((json_get(request, "template") ? render_template : render_conversation)(request, &text, &err)) {
+    if (render(request, &text, reply, &err)) {
         cJSON_AddItemToObject(reply, "text", json_new_string(buffer_text(&text), text.length));
     } else {
         cJSON_AddStringToObject(reply, "error", err.message);

@@ -22,6 +22,7 @@ class Outcome:
     text: str | None = None
     error: str | None = None
     unsupported: bool = False
+    tokens: list[int] | None = None
 
 
 class TemplateRaisedError(Exception):

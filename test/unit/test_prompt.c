@@ -18,7 +18,7 @@ static void set_up(void)
     cr_assert_not_null(tokenizer, "%s", err.message);
     chat_template = chat_template_open("test/models/tiny", NULL, &err);
     cr_assert_not_null(chat_template, "%s", err.message);
-    message_add_text(conversation_add_message(&conversation, ROLE_USER), "What is <think>");
+    message_add_text(conversation_add_message(&conversation, ROLE_USER), "What is this?");
     conversation.add_generation_prompt = true;
 }
 
@@ -58,6 +58,7 @@ Test(prompt, the_last_thinking_switch_decides_where_the_output_starts)
 
 Test(prompt, a_tag_that_the_user_typed_opens_no_reasoning)
 {
+    message_add_text(conversation.messages, "<think>");
     conversation.add_generation_prompt = false;
     build();
     cr_expect_not(prompt.starts_in_reasoning);

@@ -1,0 +1,358 @@
+/* The reply to POST /v1/responses: each part of the output is an item. A worker starts it; from then on it belongs to
+ * the event thread. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/base/memory.h"
+#include "server/api/errors.h"
+#include "server/api/json_writer.h"
+#include "server/api/responses_request.h"
+#include "server/api/routes.h"
+#include "server/api/sampling.h"
+
+struct item_form {
+    const char *type, *id_prefix;
+    const char *content_type; /* NULL if the text stands in the item itself */
+    const char *member;       /* that holds the text */
+    const char *delta_event, *done_event;
+};
+
+static const struct item_form forms[] = {
+    [OUTPUT_REASONING] = {"reasoning", "rs_", "reasoning_text", "text", "response.reasoning_text.delta",
+                          "response.reasoning_text.done"},
+    [OUTPUT_TEXT] = {"message", "msg_", "output_text", "text", "response.output_text.delta",
+                     "response.output_text.done"},
+    [OUTPUT_CALL] = {"function_call", "fc_", NULL, "arguments", "response.function_call_arguments.delta",
+                     "response.function_call_arguments.done"},
+};
+
+static const struct item_form custom_call_form = {"custom_tool_call",
+                                                  "ctc_",
+                                                  NULL,
+                                                  "input",
+                                                  "response.custom_tool_call_input.delta",
+                                                  "response.custom_tool_call_input.done"};
+
+struct reply {
+    struct exchange *exchange;
+    bool stream, begun;
+    uint64_t id;        /* an item's is this plus its index */
+    struct buffer head; /* the start of a response object, with the members that never change */
+    cJSON *namespaces;  /* the names of the request's, as keys */
+    struct output_cursor cursor;
+    int64_t events_sent;
+    const char *event; /* the name of the one that is being written */
+    struct buffer out;
+};
+
+static const struct item_form *form_of(const struct output_part *part)
+{
+    return part->custom ? &custom_call_form : &forms[part->kind];
+}
+
+static void write_content(struct buffer *out, const char *key, const struct output_part *part, size_t length)
+{
+    write_open(out, key, '{');
+    write_text(out, "type", form_of(part)->content_type);
+    write_bytes(out, "text", part->text.data, length);
+    if (part->kind == OUTPUT_TEXT) {
+        write_literal(out, "annotations", "[]");
+        write_literal(out, "logprobs", "[]");
+    }
+    write_close(out, '}');
+}
+
+static void write_tool_name(struct reply *reply, const char *name)
+{
+    const cJSON *space;
+    cJSON_ArrayForEach(space, reply->namespaces) {
+        size_t length = strlen(space->string);
+        if (strncmp(name, space->string, length) == 0 && name[length] == *RESPONSES_NAMESPACE_JOINT) {
+            write_text(&reply->out, "namespace", space->string);
+            name += length + 1;
+            break;
+        }
+    }
+    write_text(&reply->out, "name", name);
+}
+
+/* `status` is NULL for an item that is only starting, and so has nothing in it. */
+static void write_item(struct reply *reply, const char *key, const struct output_part *part, size_t index,
+                       const char *status)
+{
+    struct buffer *out = &reply->out;
+    const struct item_form *form = form_of(part);
+    write_open(out, key, '{');
+    write_id(out, "id", form->id_prefix, reply->id + index);
+    write_text(out, "type", form->type);
+    write_text(out, "status", status ? status : "in_progress");
+    if (part->kind == OUTPUT_CALL) {
+        write_id(out, "call_id", "call_", reply->id + index);
+        write_tool_name(reply, part->name);
+        write_bytes(out, form->member, part->text.data, status ? part->text.length : 0);
+    } else {
+        if (part->kind == OUTPUT_TEXT)
+            write_text(out, "role", "assistant");
+        else
+            write_literal(out, "summary", "[]");
+        write_open(out, "content", '[');
+        if (status)
+            write_content(out, NULL, part, part->text.length);
+        write_close(out, ']');
+    }
+    write_close(out, '}');
+}
+
+static const char *item_status(const struct generation_progress *progress, size_t index)
+{
+    bool is_last = index + 1 == progress->output.count;
+    return progress->finish == FINISH_LENGTH && is_last && !progress->output.parts[index].whole ? "incomplete"
+                                                                                                : "completed";
+}
+
+static void write_usage(struct buffer *out, const struct usage *usage)
+{
+    write_open(out, "usage", '{');
+    write_integer(out, "input_tokens", usage->prompt_tokens);
+    write_open(out, "input_tokens_details", '{');
+    write_integer(out, "cached_tokens", usage->cached_tokens);
+    write_integer(out, "cache_write_tokens", 0);
+    write_close(out, '}');
+    write_integer(out, "output_tokens", usage->output_tokens);
+    write_open(out, "output_tokens_details", '{');
+    write_integer(out, "reasoning_tokens", usage->reasoning_tokens);
+    write_close(out, '}');
+    write_integer(out, "total_tokens", usage->prompt_tokens + usage->output_tokens);
+    write_close(out, '}');
+}
+
+static void open_response(struct reply *reply, const char *key, const char *status)
+{
+    write_literal(&reply->out, key, reply->head.data);
+    write_text(&reply->out, "status", status);
+}
+
+static void write_final_response(struct reply *reply, const char *key, const struct generation_progress *progress)
+{
+    struct buffer *out = &reply->out;
+    bool cut_off = progress->finish == FINISH_LENGTH;
+    open_response(reply, key, cut_off ? "incomplete" : "completed");
+    write_null(out, "error");
+    write_literal(out, "incomplete_details", cut_off ? "{\"reason\":\"max_output_tokens\"}" : "null");
+    write_open(out, "output", '[');
+    for (size_t i = 0; i < progress->output.count; i++)
+        write_item(reply, NULL, &progress->output.parts[i], i, item_status(progress, i));
+    write_close(out, ']');
+    write_usage(out, &progress->usage);
+    if (progress->unanswered)
+        write_switch(out, "unanswered", true);
+    write_close(out, '}');
+}
+
+static void open_event(struct reply *reply, const char *name)
+{
+    reply->event = name;
+    write_open(&reply->out, NULL, '{');
+    write_text(&reply->out, "type", name);
+    write_integer(&reply->out, "sequence_number", reply->events_sent++);
+}
+
+static void send_event(struct reply *reply)
+{
+    write_close(&reply->out, '}');
+    exchange_send_event(reply->exchange, reply->event, &reply->out);
+}
+
+/* An event that carries the response with no output. `error` may be NULL. */
+static void send_state(struct reply *reply, const char *name, const struct error *error)
+{
+    struct buffer *out = &reply->out;
+    open_event(reply, name);
+    open_response(reply, "response", error ? "failed" : "in_progress");
+    if (error) {
+        write_open(out, "error", '{');
+        write_text(out, "code", error->kind == ERROR_INVALID ? "invalid_prompt" : "server_error");
+        write_text(out, "message", error->message);
+        write_close(out, '}');
+    } else {
+        write_null(out, "error");
+    }
+    write_null(out, "incomplete_details");
+    write_literal(out, "output", "[]");
+    write_null(out, "usage");
+    write_close(out, '}');
+    send_event(reply);
+}
+
+static void begin_stream(struct reply *reply)
+{
+    if (reply->begun)
+        return;
+    reply->begun = true;
+    send_state(reply, "response.created", NULL);
+    send_state(reply, "response.in_progress", NULL);
+}
+
+static void send_item(struct reply *reply, const char *name, const struct output_piece *piece, const char *status)
+{
+    open_event(reply, name);
+    write_integer(&reply->out, "output_index", (int64_t)piece->index);
+    write_item(reply, "item", piece->part, piece->index, status);
+    send_event(reply);
+}
+
+static void open_event_in_item(struct reply *reply, const char *name, const struct output_piece *piece)
+{
+    const struct item_form *form = form_of(piece->part);
+    open_event(reply, name);
+    write_id(&reply->out, "item_id", form->id_prefix, reply->id + piece->index);
+    write_integer(&reply->out, "output_index", (int64_t)piece->index);
+    if (form->content_type)
+        write_integer(&reply->out, "content_index", 0);
+}
+
+static void send_content(struct reply *reply, const char *name, const struct output_piece *piece, size_t length)
+{
+    if (!form_of(piece->part)->content_type)
+        return;
+    open_event_in_item(reply, name, piece);
+    write_content(&reply->out, "part", piece->part, length);
+    send_event(reply);
+}
+
+/* What is new, or else all of it. */
+static void send_text(struct reply *reply, const struct output_piece *piece, bool done)
+{
+    const struct item_form *form = form_of(piece->part);
+    open_event_in_item(reply, done ? form->done_event : form->delta_event, piece);
+    if (done)
+        write_buffer(&reply->out, form->member, &piece->part->text);
+    else
+        write_bytes(&reply->out, "delta", piece->bytes, piece->length);
+    if (done && piece->part->kind == OUTPUT_CALL)
+        write_tool_name(reply, piece->part->name);
+    if (piece->part->kind == OUTPUT_TEXT)
+        write_literal(&reply->out, "logprobs", "[]");
+    send_event(reply);
+}
+
+static void send_piece(struct reply *reply, const struct output_piece *piece, const char *status)
+{
+    if (piece->begins) {
+        send_item(reply, "response.output_item.added", piece, NULL);
+        send_content(reply, "response.content_part.added", piece, 0);
+    }
+    if (piece->length)
+        send_text(reply, piece, false);
+    if (piece->ends) {
+        send_text(reply, piece, true);
+        send_content(reply, "response.content_part.done", piece, piece->part->text.length);
+        send_item(reply, "response.output_item.done", piece, status);
+    }
+}
+
+static void send_progress(struct reply *reply, const struct generation_progress *progress)
+{
+    begin_stream(reply);
+    for (struct output_piece piece; output_next(&progress->output, progress->finish, &reply->cursor, &piece);)
+        send_piece(reply, &piece, item_status(progress, piece.index));
+    if (!progress->finish)
+        return;
+    open_event(reply, progress->finish == FINISH_LENGTH ? "response.incomplete" : "response.completed");
+    write_final_response(reply, "response", progress);
+    send_event(reply);
+}
+
+static void on_progress(void *context, int choice, const struct generation_progress *progress)
+{
+    (void)choice;
+    struct reply *reply = context;
+    if (reply->stream)
+        send_progress(reply, progress);
+    else if (progress->finish)
+        write_final_response(reply, NULL, progress);
+}
+
+static void on_finish(void *context, const struct usage *totals)
+{
+    (void)totals;
+    struct reply *reply = context;
+    if (reply->stream)
+        exchange_finish_stream(reply->exchange);
+    else
+        exchange_reply(reply->exchange, HTTP_OK, HTTP_JSON, &reply->out);
+}
+
+static void on_failure(void *context, const struct error *error)
+{
+    struct reply *reply = context;
+    if (!reply->stream) {
+        api_send_error(reply->exchange, DIALECT_OPENAI, error);
+        return;
+    }
+    begin_stream(reply);
+    send_state(reply, "response.failed", error);
+    exchange_finish_stream(reply->exchange);
+}
+
+static void release(void *context)
+{
+    struct reply *reply = context;
+    buffer_free(&reply->head);
+    buffer_free(&reply->out);
+    cJSON_Delete(reply->namespaces);
+    free(reply);
+}
+
+static void take_tools(struct reply *reply, const cJSON *tools)
+{
+    const cJSON *tool;
+    reply->namespaces = cJSON_CreateObject();
+    write_open(&reply->head, "tools", '[');
+    cJSON_ArrayForEach(tool, tools) {
+        if (!responses_tool_is_left_out(tool))
+            write_node(&reply->head, NULL, tool);
+        if (json_has_text(tool, "type", "namespace"))
+            cJSON_AddTrueToObject(reply->namespaces, json_get_string(tool, "name"));
+    }
+    write_close(&reply->head, ']');
+}
+
+static void write_head(struct reply *reply, const struct api_call *call)
+{
+    /* The request's fields that a response repeats, and what stands for one that was not given. */
+    static const char *const repeated[][2] = {
+        {"instructions", "null"},    {"max_output_tokens", "null"},
+        {"metadata", "{}"},          {"parallel_tool_calls", "true"},
+        {"reasoning", "null"},       {"temperature", "null"},
+        {"top_p", "null"},           {"text", "{\"format\":{\"type\":\"text\"}}"},
+        {"tool_choice", "\"auto\""},
+    };
+    struct buffer *head = &reply->head;
+    write_open(head, NULL, '{');
+    write_id(head, "id", "resp_", reply->id);
+    write_text(head, "object", "response");
+    write_integer(head, "created_at", time(NULL));
+    write_text(head, "model", call->model->names[0]);
+    write_switch(head, "store", false);
+    for (size_t i = 0; i < sizeof repeated / sizeof *repeated; i++) {
+        const cJSON *given = json_get(call->body, repeated[i][0]);
+        if (given)
+            write_node(head, repeated[i][0], given);
+        else
+            write_literal(head, repeated[i][0], repeated[i][1]);
+    }
+    take_tools(reply, json_get(call->body, "tools"));
+}
+
+static bool answer(const struct api_call *call, struct api_request *request, struct error *err)
+{
+    static const struct generation_sink sink = {
+        .progress = on_progress, .finish = on_finish, .fail = on_failure, .release = release};
+    struct reply *reply = memory_new(1, sizeof *reply);
+    *reply = (struct reply){call->exchange, request->reply.stream, .id = sampling_random_bits()};
+    write_head(reply, call);
+    return api_call_generate(call, request, &sink, reply, SSE_KEEP_ALIVE, err);
+}
+
+const struct api_route route_responses = {responses_read, answer};

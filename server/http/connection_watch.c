@@ -1,0 +1,109 @@
+#include "server/http/connection_watch.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "engine/base/clock.h"
+#include "engine/base/memory.h"
+#include "server/http/exchange_connection.h"
+#include "server/thread.h"
+
+enum { EVENTS_AT_ONCE = 64, ROUND_MILLISECONDS = 250 };
+
+struct connection_watch {
+    int sockets; /* an epoll set */
+    int stop;    /* an eventfd */
+    pthread_t thread;
+    pthread_mutex_t lock;        /* held from reading an event until it is handled, so that its exchange stays alive */
+    struct exchange **exchanges; /* by socket; NULL for one that is not watched */
+    size_t count, capacity;
+};
+
+static void report_hangups(struct connection_watch *watch)
+{
+    struct epoll_event events[EVENTS_AT_ONCE];
+    pthread_mutex_lock(&watch->lock);
+    int count = epoll_wait(watch->sockets, events, EVENTS_AT_ONCE, 0);
+    for (int i = 0; i < count; i++)
+        exchange_hang_up(events[i].data.ptr);
+    pthread_mutex_unlock(&watch->lock);
+}
+
+static void keep_alive(struct connection_watch *watch, double next_round)
+{
+    pthread_mutex_lock(&watch->lock);
+    for (size_t i = 0; i < watch->count; i++)
+        if (watch->exchanges[i])
+            exchange_keep_alive(watch->exchanges[i], next_round);
+    pthread_mutex_unlock(&watch->lock);
+}
+
+static void *run(void *context)
+{
+    struct connection_watch *watch = context;
+    struct pollfd waits[] = {{.fd = watch->stop, .events = POLLIN}, {.fd = watch->sockets, .events = POLLIN}};
+    for (double next_round = 0; !waits[0].revents;) {
+        if (poll(waits, 2, ROUND_MILLISECONDS) > 0)
+            report_hangups(watch);
+        if (clock_now() >= next_round) {
+            next_round = clock_now() + ROUND_MILLISECONDS / 1e3;
+            keep_alive(watch, next_round);
+        }
+    }
+    return NULL;
+}
+
+struct connection_watch *connection_watch_start(struct error *err)
+{
+    int sockets = epoll_create1(EPOLL_CLOEXEC);
+    int stop = sockets < 0 ? -1 : eventfd(0, EFD_CLOEXEC);
+    if (stop < 0) {
+        error_format(err, ERROR_SYSTEM, "cannot watch for hang-ups: %m");
+        if (sockets >= 0)
+            close(sockets);
+        return NULL;
+    }
+
+    struct connection_watch *watch = memory_new(1, sizeof *watch);
+    watch->sockets = sockets;
+    watch->stop = stop;
+    pthread_mutex_init(&watch->lock, NULL);
+    watch->thread = thread_start("connections", run, watch);
+    return watch;
+}
+
+void connection_watch_stop(struct connection_watch *watch)
+{
+    eventfd_write(watch->stop, 1);
+    pthread_join(watch->thread, NULL);
+    close(watch->stop);
+    close(watch->sockets);
+    pthread_mutex_destroy(&watch->lock);
+    free((void *)watch->exchanges);
+    free(watch);
+}
+
+bool connection_watch_add(struct connection_watch *watch, int socket, struct exchange *exchange)
+{
+    struct epoll_event event = {.events = EPOLLRDHUP | EPOLLONESHOT, .data.ptr = exchange};
+    pthread_mutex_lock(&watch->lock);
+    bool added = epoll_ctl(watch->sockets, EPOLL_CTL_ADD, socket, &event) == 0;
+    watch->exchanges = memory_grow((void *)watch->exchanges, &watch->capacity, (size_t)socket + 1, sizeof(void *));
+    while (watch->count <= (size_t)socket)
+        watch->exchanges[watch->count++] = NULL;
+    watch->exchanges[socket] = added ? exchange : NULL;
+    pthread_mutex_unlock(&watch->lock);
+    return added;
+}
+
+void connection_watch_remove(struct connection_watch *watch, int socket)
+{
+    pthread_mutex_lock(&watch->lock);
+    epoll_ctl(watch->sockets, EPOLL_CTL_DEL, socket, NULL);
+    if ((size_t)socket < watch->count)
+        watch->exchanges[socket] = NULL;
+    pthread_mutex_unlock(&watch->lock);
+}

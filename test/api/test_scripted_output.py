@@ -1,0 +1,128 @@
+"""What every API makes of output that is awkward, broken or cut off."""
+
+import json
+
+import pytest
+
+from api_helpers import CHAT, NO_THINKING, SCRIPTED, SMALL_CACHE, script, stream, tokenize
+from apis import Chat, Messages, Reply, Responses, user
+from harness import TEST_MODEL, Daemon
+
+PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}}
+EDIT = {"name": "edit", "parameters": {"type": "object", "properties": PROPERTIES}}
+
+
+def call(name="edit", **arguments):
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
+@pytest.fixture
+def api(way, scripted):
+    return way(scripted)
+
+
+@pytest.mark.parametrize("bytewise", [False, True])
+def test_a_reply_is_the_same_however_it_is_cut(api, bytewise):
+    first = {"text": '\t  a<b && "語😀" </parameter> c\n\n', "count": 9007199254740993}
+    said = f"思う\n</think>\n\nNow é.\n\n{call(**first)}\n{call(text='007')}"
+    expected = Reply("思う", "Now é.", [("edit", first), ("edit", {"text": "007"})], "calls")
+    assert api.ask(script(said, bytewise), [EDIT], thinking=True) == expected
+
+
+@pytest.mark.parametrize("ending", ["", "\n</think>\n\n"])
+def test_a_call_at_the_end_of_the_reasoning_is_made_and_counted(api, scripted, ending):
+    before = scripted.metric("deltad:repaired_tool_calls_total")
+    reply = api.ask(script(f"I plan.\n{call(count=1)}{ending}"), [EDIT], thinking=True)
+    assert reply == Reply("I plan.", "", [("edit", {"count": 1})], "calls")
+    assert scripted.metric("deltad:repaired_tool_calls_total") == before + 1
+
+
+def test_a_call_that_the_reasoning_only_quotes_is_not_made(api):
+    reasoning = f"I could write {call(count=1)} but will not."
+    assert api.ask(script(f"{reasoning}\n</think>\n\nDone"), [EDIT], thinking=True) == Reply(reasoning, "Done")
+
+
+def test_a_call_that_lacks_its_last_closing_tag_is_recovered(api):
+    said = call(text="hi").replace("</parameter>\n", "")
+    assert api.ask(script(said), [EDIT]).calls == [("edit", {"text": "hi"})]
+
+
+def test_without_tools_call_tags_are_text(api):
+    for said in ("<tool_call>hi</tool_call>", call(count=1)):
+        assert api.ask(script(said)) == Reply(text=said)
+        assert api.ask(script(said), [EDIT], tool_choice=api.choice("none")) == Reply(text=said)
+
+
+@pytest.mark.parametrize("by_the_model", [False, True])
+def test_a_call_that_is_cut_off_says_so_and_can_be_sent_back(api, scripted, by_the_model):
+    whole = call(count=1, text="hal and more")
+    start = whole[: whole.index(" and")]
+    max_tokens = 400 if by_the_model else len(tokenize(scripted, prompt=start))
+    reply = api.ask(script(start if by_the_model else whole), [EDIT], max_tokens=max_tokens)
+    fragment = {"count": 1} if isinstance(api, Messages) else '{"count": 1, "text": "hal'
+    assert reply == Reply(calls=[("edit", fragment)], finish="length")
+
+    history = [user(script("Sorry")), *reply.history, *api.results(reply, "cut off")]
+    assert api.ask(history, [EDIT]).text == "Sorry"
+
+
+def test_a_long_value_is_streamed_with_the_tokens_that_spell_it(scripted):
+    value = "the quick brown fox jumps over the lazy dog\n" * 50
+    body = {"messages": [user(script(call(text=value)))], "tools": [{"function": EDIT}], "return_token_ids": True}
+    tokens, functions = 0, []
+    for chunk in stream(scripted, CHAT, body | NO_THINKING):
+        tokens += len(chunk["choices"][0]["token_ids"])
+        functions += [entry["function"] for entry in chunk["choices"][0]["delta"].get("tool_calls", [])]
+        sent = sum(len(function["arguments"]) for function in functions)
+        assert sent >= tokens - len(tokenize(scripted, prompt=call(text="")))
+    assert functions[0]["name"] == "edit"
+    assert json.loads("".join(function["arguments"] for function in functions)) == {"text": value}
+
+
+def is_flagged(api, reply):
+    return getattr(reply.raw.choices[0] if type(api) is Chat else reply.raw, "unanswered", False)
+
+
+@pytest.mark.parametrize("kind", [Chat, Responses, Messages])
+def test_a_turn_that_ends_inside_its_reasoning_is_flagged_and_counted(scripted, kind):
+    api, before = kind(scripted, streams=False), scripted.metric("deltad:unanswered_total")
+    reply = api.ask(script("I plan."), thinking=True)
+    assert (reply, is_flagged(api, reply)) == (Reply("I plan."), True)
+    assert not is_flagged(api, api.ask(script("I plan.</think>Done"), thinking=True))
+    assert scripted.metric("deltad:unanswered_total") == before + 1
+
+
+@pytest.fixture(scope="module")
+def forcing(device):
+    with Daemon(TEST_MODEL, *SMALL_CACHE, "--force-answer", device=device, binary=SCRIPTED) as started:
+        yield started
+
+
+def test_an_answer_can_be_forced(way, forcing):
+    earlier = {"role": "assistant", "content": "Noted."}
+    history = [user(script("The user greets me.")), earlier, user("Hello")]
+    assert way(forcing).ask(history, thinking=True) == Reply("The user greets me.", "Hello! I am a test model.")
+
+
+def test_a_forced_answer_keeps_to_max_tokens_in_every_choice(forcing):
+    reasoning = tokenize(forcing, prompt="I plan.")
+    body = {"messages": [user(script("I plan."))], "n": 3, "max_tokens": len(reasoning) + 2, "return_token_ids": True}
+    for choice in forcing.post(CHAT, body)["choices"]:
+        assert choice["token_ids"] == reasoning + tokenize(forcing, prompt="\n</think>")
+        assert choice["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_custom_tool_s_call_comes_back_as_raw_text(scripted, streams):
+    patch = '*** Begin Patch\n+  x = "1"\n*** End Patch\n'
+    tool = {"type": "custom", "name": "apply_patch"}
+    [item] = Responses(scripted, streams).ask(script(call("apply_patch", input=patch)), [tool]).history
+    assert (item.type, item.name, item.input) == ("custom_tool_call", "apply_patch", patch)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_call_into_a_namespace_names_it(scripted, streams):
+    space = {"type": "namespace", "name": "files", "description": "Files", "tools": [{"type": "function", **EDIT}]}
+    reply = Responses(scripted, streams).ask(script(call("files.edit", text="1")), [space])
+    assert (reply.history[0].namespace, reply.calls) == ("files", [("edit", {"text": "1"})])

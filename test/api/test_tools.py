@@ -1,0 +1,118 @@
+"""Tool calls by the test model, on every API and through the official clients."""
+
+import anthropic
+import openai
+import pydantic
+import pytest
+
+from apis import Reply, anthropic_client, user
+
+WEATHER = {
+    "name": "get_weather",
+    "description": "Get the weather in a city",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
+ADD = {
+    "name": "add",
+    "description": "Add two numbers",
+    "parameters": {
+        "type": "object",
+        "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}},
+        "required": ["a", "b"],
+    },
+}
+PICK = {"name": "pick", "parameters": {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}}
+TWO_CITIES = "What is the weather in Oslo and Lima?"
+
+
+@pytest.fixture
+def api(way, daemon):
+    return way(daemon)
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_round_trip(api, thinking):
+    history = [user("Add 12 and 345.")]
+    reply = api.ask(history, [ADD], thinking)
+    assert reply == Reply("I will call add." * thinking, "", [("add", {"a": 12, "b": 345})], "calls")
+
+    history += reply.history + api.results(reply, "357")
+    assert api.ask(history, [ADD], thinking) == Reply("The tool has answered." * thinking, "The tool says: 357")
+
+
+def test_parallel_calls_have_their_own_ids_and_results(api):
+    reply = api.ask(TWO_CITIES, [WEATHER])
+    assert reply.calls == [("get_weather", {"city": "Oslo"}), ("get_weather", {"city": "Lima"})]
+    assert len(set(reply.call_ids)) == 2
+
+    history = [user(TWO_CITIES), *reply.history, *api.results(reply, "cold", "warm")]
+    assert api.ask(history, [WEATHER]).text == "The tool says: cold; warm"
+
+
+def test_parallel_calls_can_be_turned_off(api):
+    reply = api.ask(TWO_CITIES, [WEATHER], **api.single_call())
+    assert reply == Reply(calls=[("get_weather", {"city": "Oslo"})], finish="calls")
+
+
+def test_with_no_choice_of_tool_a_call_is_plain_text(api):
+    reply = api.ask("Add 1 and 2.", [ADD], tool_choice=api.choice("none"))
+    assert (reply.text[:26], reply.calls, reply.finish) == ("<tool_call>\n<function=add>", [], "stop")
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize(("choice", "tools"), [("required", [PICK]), ("pick", [ADD, PICK])], ids=["required", "named"])
+def test_a_forced_call_is_made_and_fits_its_schema(api, choice, tools, thinking):
+    closed = [{**tool, "parameters": {**tool["parameters"], "additionalProperties": False}} for tool in tools]
+    reply = api.ask("Hello", closed, thinking, tool_choice=api.choice(choice))
+    assert (bool(reply.reasoning), reply.text, reply.finish) == (thinking, "", "calls")
+    assert reply.calls[0] in [("pick", {"colour": "red"}), ("pick", {"colour": "blue"})]
+
+
+def test_a_strict_tool_bounds_the_arguments_and_forces_no_call(api):
+    schema = {**WEATHER["parameters"], "properties": {"city": {"enum": ["Rome"]}}, "additionalProperties": False}
+    strict = {**WEATHER, "parameters": schema, "strict": True}
+    assert api.ask("What is the weather in Oslo?", [strict]).calls == [("get_weather", {"city": "Rome"})]
+    assert api.ask("Hello", [strict]) == Reply(text="Hello! I am a test model.")
+
+
+class Sum(pydantic.BaseModel):
+    a: int
+    b: int
+
+
+ADD_FROM_MODEL = openai.pydantic_function_tool(Sum, name="add", description="Add two numbers")
+
+
+def test_the_chat_helpers_parse_a_call(daemon):
+    request = {"model": "tiny", "messages": [user("Add 12 and 345.")], "tools": [ADD_FROM_MODEL], "temperature": 0}
+    with daemon.client.chat.completions.stream(**request) as events:
+        streamed = events.get_final_completion()
+    for reply in (daemon.client.chat.completions.parse(**request), streamed):
+        assert reply.choices[0].message.tool_calls[0].function.parsed_arguments == Sum(a=12, b=345)
+
+
+def test_the_responses_helpers_parse_a_call(daemon):
+    request = {"model": "tiny", "input": "Add 12 and 345.", "tools": [ADD_FROM_MODEL], "temperature": 0}
+    with daemon.client.responses.stream(**request) as events:
+        streamed = events.get_final_response()
+    for reply in (daemon.client.responses.parse(**request), streamed):
+        assert reply.output[-1].parsed_arguments == Sum(a=12, b=345)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_anthropic_tool_runner_goes_round(daemon, stream):
+    def add(a: int, b: int) -> str:
+        """Add two numbers"""
+        return str(a + b)
+
+    with anthropic_client(daemon) as client:
+        runner = client.beta.messages.tool_runner(
+            model="tiny",
+            max_tokens=200,
+            messages=[user("Add 12 and 345.")],
+            tools=[anthropic.beta_tool(add)],
+            stream=stream,
+            max_iterations=2,
+            extra_body={"temperature": 0},
+        )
+        assert runner.until_done().content[0].text == "The tool says: 357"

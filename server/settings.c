@@ -27,12 +27,8 @@ bool setting_switch(const struct setting *setting, const char *text, void *field
 
 bool setting_text(const struct setting *setting, const char *text, void *field, struct error *err)
 {
-    const char *earlier = setting->positional ? *(const char **)field : NULL;
     if (!*text)
         return error_set(err, ERROR_INVALID, "%s must not be empty", setting->value);
-    if (earlier && strcmp(earlier, text) != 0)
-        return error_set(err, ERROR_INVALID, "both '%s' and '%s' are given; name one %s", earlier, text,
-                         setting->value);
     *(const char **)field = text;
     return true;
 }
@@ -117,8 +113,12 @@ bool setting_number(const struct setting *setting, const char *text, void *field
 
 static bool apply(const struct setting_group *group, const struct setting *setting, const char *text, struct error *err)
 {
-    return setting->read(setting, text, (char *)group->values + setting->offset, err) ||
-           error_wrap(err, "--%s", setting->name);
+    void *field = (char *)group->values + setting->offset;
+    const char *earlier = setting->positional && setting->read == setting_text ? *(const char **)field : NULL;
+    if (earlier && strcmp(earlier, text) != 0)
+        return error_set(err, ERROR_INVALID, "both '%s' and '%s' are given; name one %s", earlier, text,
+                         setting->value);
+    return setting->read(setting, text, field, err) || error_wrap(err, "--%s", setting->name);
 }
 
 static bool apply_fallbacks(const struct setting_group *groups, struct error *err)

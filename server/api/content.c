@@ -51,15 +51,15 @@ bool content_read(const cJSON *object, const char *name, text_appender *append, 
 
 bool content_read_tool(struct declared_tool *tool, const cJSON *object, const char *schema_name, struct error *err)
 {
-    *tool = (struct declared_tool){0};
+    *tool = (struct declared_tool){.strict = json_get(object, "strict")};
+    bool unused;
     if (!field_required_text(object, "name", &tool->name, err))
         return false;
     if (!call_name_is_valid(tool->name))
         return error_set(err, ERROR_INVALID, "'name' must have from 1 to %d bytes, and no '>' or control character",
                          CALL_MAX_NAME_BYTES);
     return field_text(object, "description", &tool->description, err) &&
-           field_object(object, schema_name, &tool->parameters, err) &&
-           field_switch(object, "strict", &tool->strict, err);
+           field_object(object, schema_name, &tool->parameters, err) && field_switch(object, "strict", &unused, err);
 }
 
 static bool read_named_choice(struct reply_form *form, const cJSON *choice, struct error *err)

@@ -15,7 +15,7 @@ struct declared_tool {
     const char *name;
     const char *description; /* may be NULL */
     const cJSON *parameters; /* may be NULL */
-    bool strict;
+    const cJSON *strict;     /* NULL if not given: a forced call is then strict, and no other */
 };
 
 /* `schema_name` is the member that holds the parameters. */

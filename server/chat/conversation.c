@@ -53,7 +53,7 @@ void conversation_add_tool(struct conversation *conversation, const cJSON *tool)
 }
 
 void conversation_add_function(struct conversation *conversation, const char *name, const char *description,
-                               const cJSON *parameters, bool strict)
+                               const cJSON *parameters, const cJSON *strict)
 {
     cJSON *tool = cJSON_CreateObject();
     cJSON_AddStringToObject(tool, "type", "function");
@@ -64,7 +64,7 @@ void conversation_add_function(struct conversation *conversation, const char *na
     if (parameters)
         cJSON_AddItemToObject(function, "parameters", cJSON_Duplicate(parameters, true));
     if (strict)
-        cJSON_AddTrueToObject(function, "strict");
+        cJSON_AddBoolToObject(function, "strict", cJSON_IsTrue(strict));
     adopt_tool(conversation, tool);
 }
 
@@ -74,7 +74,7 @@ void conversation_add_custom_tool(struct conversation *conversation, const char 
                                  "\": {\"type\": \"string\"}}, \"required\": [\"" CUSTOM_TOOL_INPUT "\"]}";
     struct error unused;
     cJSON *parameters = json_parse(schema, strlen(schema), &unused);
-    conversation_add_function(conversation, name, description, parameters, false);
+    conversation_add_function(conversation, name, description, parameters, NULL);
     cJSON_Delete(parameters);
     if (!conversation->custom_tools)
         conversation->custom_tools = cJSON_CreateObject();

@@ -45,9 +45,9 @@ struct message *conversation_add_message(struct conversation *conversation, enum
 /* NULL if there is none, or it has another role. */
 struct message *conversation_last_message(const struct conversation *conversation, enum role role);
 void conversation_add_tool(struct conversation *conversation, const cJSON *tool);
-/* `description` and `parameters` may be NULL. */
+/* All but `name` may be NULL. */
 void conversation_add_function(struct conversation *conversation, const char *name, const char *description,
-                               const cJSON *parameters, bool strict);
+                               const cJSON *parameters, const cJSON *strict);
 void conversation_add_custom_tool(struct conversation *conversation, const char *name, const char *description);
 /* A later value replaces an earlier one, so set the server's defaults first. */
 void conversation_set_kwarg(struct conversation *conversation, const char *name, const cJSON *value);

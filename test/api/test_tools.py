@@ -68,6 +68,14 @@ def test_a_forced_call_is_made_and_fits_its_schema(api, choice, tools, thinking)
     assert reply.calls[0] in [("pick", {"colour": "red"}), ("pick", {"colour": "blue"})]
 
 
+def test_a_tool_that_is_not_strict_is_forced_whatever_its_schema(api):
+    schema = {**WEATHER["parameters"], "not": {"required": ["town"]}}
+    request = {"history": "What is the weather in Oslo?", "tool_choice": api.choice("required")}
+    with pytest.raises(api.bad_request, match="'not'|\"not\""):
+        api.ask(tools=[{**WEATHER, "parameters": schema}], **request)
+    assert api.ask(tools=[{**WEATHER, "parameters": schema, "strict": False}], **request).finish == "calls"
+
+
 def test_a_strict_tool_bounds_the_arguments_and_forces_no_call(api):
     schema = {**WEATHER["parameters"], "properties": {"city": {"enum": ["Rome"]}}, "additionalProperties": False}
     strict = {**WEATHER, "parameters": schema, "strict": True}

@@ -70,7 +70,7 @@ def test_a_history_renders_alike_from_every_api(prompt):
             {"type": "function_call", "call_id": "1", "name": "edit", "arguments": json.dumps(ARGUMENTS)},
             {"type": "function_call_output", "call_id": "1", "output": "done"},
         ]
-        tool = {"type": "function", **CHAT_TOOL["function"], "strict": False}
+        tool = {"type": "function", **CHAT_TOOL["function"]}
         return prompt("responses", instructions="Be brief.", input=items, tools=[tool], enable_thinking=True)
 
     messages = [say("user"), using("1", "I plan."), say("user", [result_block("1")])]

@@ -8,6 +8,10 @@ from runs import TOP_LOGPROBS, all_at_once, complete
 from seeded import DEFAULT_MODEL, TOLERANCE, edge_lengths, load_expected, random_tokens
 
 CHUNK_TOKENS = 128
+LONG_LIST = {
+    "type": "json_schema",
+    "json_schema": {"name": "list", "schema": {"type": "array", "items": {"enum": ["a", "b", 1]}, "minItems": 200}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +61,12 @@ def test_a_slot_keeps_nothing_of_its_last_occupant(seeded_model, length):
 
 @pytest.mark.parametrize(
     "sampling",
-    [{}, {"temperature": 1, "seed": 7, "presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.2}],
-    ids=["greedy", "sampled_with_penalties"],
+    [
+        {},
+        {"temperature": 1, "seed": 7, "presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+        {"temperature": 1, "seed": 7, "logit_bias": {"64": 3}, "response_format": LONG_LIST},
+    ],
+    ids=["greedy", "sampled_with_penalties", "steered"],
 )
 def test_preemption_changes_nothing(seeded_model, roomy, sampling):
     def generate(daemon, seed):

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/base/memory.h"
+#include "server/chat/call_syntax.h"
 #include "server/chat/tags.h"
 #include "server/chat/tool_types.h"
 
@@ -13,7 +14,7 @@ static const struct grammar_tags parameter_tags = {
     .after_name = ">\n",
     .after_value = "\n</parameter>\n",
     .name_pattern = "^[^\\x00-\\x1f>]+$",
-    .max_name_bytes = 256,
+    .max_name_bytes = CALL_MAX_NAME_BYTES,
     .reserved = (const char *const[]){"</parameter>", "<parameter=", NULL},
     .types = tool_parameter_types,
 };

@@ -5,14 +5,15 @@
  *   "walks": N, "endings": [...]     N random replies; now and then one of the endings is tried, so that they finish
  *   "check": true                    compares each mask with trying every token
  *
- * The answer is a line with "error", or with "needed", "compile_seconds", "matches", "walks" (null for one that did not
- * finish) and "mask_seconds". Times are the thread's CPU time. */
+ * The answer is a line with "error", or with "needed", "compile_seconds", "matches", "walks" and "mask_seconds". A walk
+ * is a list of {"text"} and {"arguments"}, or null if it did not finish. Times are the thread's CPU time. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "engine/base/memory.h"
 #include "engine/base/utf8.h"
+#include "server/chat/output_parser.h"
 #include "server/chat/tool_grammar.h"
 
 enum { MAX_WALK_TOKENS = 1500 };
@@ -30,12 +31,16 @@ struct trial {
     cJSON *mask_seconds;
 };
 
-static void require(bool condition, const char *what)
+static _Noreturn void fail(const char *what)
 {
-    if (condition)
-        return;
     fprintf(stderr, "%s (%s)\n", what, err.message);
     exit(EXIT_FAILURE);
+}
+
+static void require(bool condition, const char *what)
+{
+    if (!condition)
+        fail(what);
 }
 
 static double cpu_seconds(void)
@@ -103,7 +108,8 @@ static int32_t draw_token(unsigned short *noise)
     long count = 0;
     for (size_t i = 0; i < mask_words; i++)
         count += __builtin_popcount(mask[i]);
-    require(count > 0, "a dead end");
+    if (!count)
+        fail("a dead end");
     int32_t token = 0;
     for (long skipped = nrand48(noise) % count; !is_allowed(token) || skipped--;)
         token++;
@@ -124,18 +130,33 @@ static void try_ending(struct trial *trial, const cJSON *ending, struct token_li
     free(tokens.ids);
 }
 
-static cJSON *describe(const struct token_list *reply)
+/* The reply as the daemon's parser reads it. */
+static cJSON *describe(const struct trial *trial, const struct token_list *reply)
 {
-    struct buffer text = {0};
-    for (size_t i = 0; i < reply->count; i++) {
-        size_t length;
-        const char *bytes = tokenizer_bytes(tokenizer, reply->ids[i], &length);
-        buffer_append(&text, bytes, reply->ids[i] == stop ? 0 : length);
+    struct output output = {0};
+    struct output_options options = {
+        .constrained = true, .skip_special_tokens = true, .calls.tools = json_get(trial->request, "tools")};
+    struct output_parser *parser = output_parser_new(tokenizer, &options, &output);
+    struct buffer bytes = {0};
+    for (size_t i = 0, length; i < reply->count; i++) {
+        const char *token = tokenizer_bytes(tokenizer, reply->ids[i], &length);
+        buffer_append(&bytes, token, length);
+        output_parser_feed(parser, reply->ids[i]);
     }
-    require(utf8_valid_length(buffer_text(&text), text.length) == text.length, "the reply is not UTF-8");
-    cJSON *description = json_new_string(buffer_text(&text), text.length);
-    buffer_free(&text);
-    return description;
+    output_parser_finish(parser, false);
+    require(utf8_valid_length(bytes.data, bytes.length) == bytes.length, "the reply is not UTF-8");
+    require(!output_parser_facts(parser).repaired, "a call needed repair");
+    cJSON *parts = cJSON_CreateArray();
+    for (const struct output_part *part = output.parts; part < output.parts + output.count; part++) {
+        cJSON *described = cJSON_CreateObject();
+        cJSON_AddItemToObject(described, part->kind == OUTPUT_CALL ? "arguments" : "text",
+                              json_new_string(buffer_text(&part->text), part->text.length));
+        cJSON_AddItemToArray(parts, described);
+    }
+    buffer_free(&bytes);
+    output_parser_free(parser);
+    output_free(&output);
+    return parts;
 }
 
 static bool has_ended(const struct token_list *reply)
@@ -158,7 +179,7 @@ static cJSON *walk(struct trial *trial, int seed)
         token_list_append(&reply, draw_token(noise));
         require(grammar_matcher_accept(trial->matcher, reply.ids[reply.count - 1], &err), "the mask was wrong");
     }
-    cJSON *description = has_ended(&reply) ? describe(&reply) : cJSON_CreateNull();
+    cJSON *description = has_ended(&reply) ? describe(trial, &reply) : cJSON_CreateNull();
     free(reply.ids);
     return description;
 }

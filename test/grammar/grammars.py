@@ -46,7 +46,12 @@ class Driver:
     def walks(self, schema: object, count: int, check: bool = False) -> list[str]:
         """Those of `count` random replies that finished."""
         answer = self.run(json=True, schema=schema, walks=count, endings=JSON_ENDINGS, check=check)
-        return [text for text in answer["walks"] if text is not None]
+        return pieces(answer, "text")
+
+
+def pieces(answer: Any, kind: str) -> list[str]:
+    """The "text" or the "arguments" of the finished walks, which must hold nothing else."""
+    return [part[kind] for walk in answer.get("walks", []) for part in walk or []]
 
 
 def validate(text: str, schema: Any) -> None:

@@ -229,3 +229,6 @@ EXAMPLES: dict[str, tuple[Any, Any]] = {
         {"a": True, "b": False},
     ),
 }
+
+# Those that can be a tool's parameters.
+PARAMETERS = {name: schema for name, (schema, value) in EXAMPLES.items() if isinstance(value, dict) and "" not in value}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from grammars import call, tool
-from schemas import BOOLEAN, CODE, INTEGER, NULL, STRING, array, record, string
+from grammars import CALL_ENDINGS, call, pieces, tool, validate
+from schemas import BOOLEAN, CODE, INTEGER, NULL, PARAMETERS, STRING, array, record, string
 
 ADD = tool("add", record(a=INTEGER, b=INTEGER), strict=True)
 NOTE = tool("note", {"if": {}}, strict=False)
@@ -31,6 +31,17 @@ def test_each_form_of_reply(driver, form, allowed, refused):
     assert_verdicts(driver, allowed, refused, tools=[ADD, NOTE], **form)
 
 
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_random_calls_are_read_back_as_valid_arguments(driver, name):
+    """Tags and the spellings of other types are slipped into the values."""
+    traps = ["</parameter>", "<parameter=a>", "</function>", "\n", "None", "7", "[", "{", "@a.bc"]
+    answer = driver.run(tools=[tool("f", PARAMETERS[name])], call_required=True, walks=30, endings=CALL_ENDINGS + traps)
+    arguments = pieces(answer, "arguments")
+    assert len(arguments) >= 10
+    for text in arguments:
+        validate(text, PARAMETERS[name])
+
+
 def test_tools_that_are_not_strict_need_no_grammar(driver):
     assert not driver.run(tools=[NOTE, tool("add", record(a=INTEGER))])["needed"]
 
@@ -42,7 +53,7 @@ def test_a_forced_call_keeps_to_its_schema_unless_the_tool_opts_out(driver):
     )
 
 
-@pytest.mark.parametrize("parameters", [None, {}, {"type": "object", "properties": {}}])
+@pytest.mark.parametrize("parameters", [None, {"type": "object", "properties": {}}])
 def test_a_tool_without_parameters_gets_no_arguments(driver, parameters):
     assert_verdicts(driver, [call("f")], [call("f", a="1")], tools=[tool("f", parameters)], called_tool="f")
 
@@ -72,8 +83,19 @@ def test_a_value_is_written_as_its_reader_takes_it(driver, schema, allowed, refu
         ({"call_required": True}, "there are no tools"),
         ({"tools": [tool("f", record(**{"a>b": NULL}), strict=True)]}, 'a call cannot carry the name "a>b"'),
         ({"tools": [ADD, tool("f", STRING, strict=True)]}, "the schema of tool 'f' is unsatisfiable"),
-        ({"tools": [tool("f", {"const": {}}, strict=True)]}, '"const" at #: it is supported for one argument'),
+        ({"tools": [tool("f", {"properties": {str(n): NULL for n in range(20_000)}}, strict=True)]}, "too complex"),
+        ({"tools": [tool("f", {"const": None}, strict=True)]}, '"const" at #: it is supported for one argument'),
     ],
 )
 def test_refusals_say_why(driver, form, words):
     assert words in driver.ask(**form)["error"]
+
+
+def test_hundreds_of_strict_tools_fit_the_limits(driver):
+    tools = [tool(f"tool_{n}", schema, strict=True) for n, schema in enumerate([*PARAMETERS.values()] * 20)]
+    assert_verdicts(driver, [SUM], [WRONG_SUM], tools=[*tools, ADD])
+
+
+def test_a_schema_that_names_nothing_takes_any_arguments(driver):
+    tools = [tool("f", {"type": "object"})]
+    assert_verdicts(driver, [call("f"), call("f", a="1", b="text")], [call("g")], tools=tools, called_tool="f")

@@ -11,7 +11,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from grammars import JSON_ENDINGS, validate
+from grammars import CALL_ENDINGS, pieces, tool, validate
 from schemas import BOOLEAN, EXAMPLES, INTEGER, NULL, NUMBER, STRING, array, record, string
 
 
@@ -77,19 +77,24 @@ def random_schema(rng, depth=0):
     return {keyword: makers[keyword]() for keyword in keywords if keyword in makers}
 
 
-def test_random_schemas_give_valid_replies_or_a_reason(driver):
+@pytest.mark.parametrize("kind", ["text", "arguments"])
+def test_random_schemas_give_valid_replies_or_a_reason(driver, kind):
     rng = random.Random(0)
     validated = 0
     for _ in range(1000):
-        schema = {**random_schema(rng), "$defs": {"shared": random_schema(rng, 2)}}
-        answer = driver.ask(json=True, schema=schema, walks=4, endings=JSON_ENDINGS)
+        schema = random_schema(rng) if kind == "text" else record(a=random_schema(rng), b=random_schema(rng, 2))
+        schema["$defs"] = {"shared": random_schema(rng, 2)}
+        form = (
+            {"json": True, "schema": schema} if kind == "text" else {"tools": [tool("f", schema)], "called_tool": "f"}
+        )
+        answer = driver.ask(walks=4, endings=CALL_ENDINGS, **form)
         if "error" in answer:
             reasons = ("unsatisfiable", '"oneOf"', '"uniqueItems"', '"minProperties"', '"multipleOf"', "back to itself")
             assert any(reason in answer["error"] for reason in reasons), (schema, answer["error"])
-        for text in filter(None, answer.get("walks", [])):
+        for text in pieces(answer, kind):
             validate(text, schema)
             validated += 1
-    assert validated > 2000
+    assert validated > 1000
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@
 typedef int32_t schema_id, list_id, name_id, constant_id;
 
 enum { SCHEMA_TRUE, SCHEMA_FALSE, SCHEMA_OBJECT };
-enum { LIST_EMPTY = 0, ABSENT = -1, PATTERN_READINGS = 2 };
+enum { LIST_EMPTY = 0, ABSENT = -1, PATTERN_READINGS = 2, MAX_PATHS = 512 };
 enum { NUMBER_TYPES = GRAMMAR_INTEGER | GRAMMAR_FRACTION };
 
 struct range {
@@ -32,8 +32,8 @@ struct schema {
     const cJSON *source; /* NULL in a node that the compiler made */
     schema_id parent;    /* ABSENT if `place` is the whole path */
     char *place;
-    bool constrains; /* by more than `all` and `branches` */
-    int height;      /* of the nodes that apply to the same value */
+    bool constrains;   /* by more than `all` and `branches` */
+    int height, paths; /* through the nodes that apply to the same value; the count stops at MAX_PATHS */
 
     struct limits limits;
     struct words all;      /* $ref, allOf, and a node for each of anyOf and oneOf */

@@ -439,7 +439,9 @@ static int measure_height(struct document *document, schema_id id, int depth)
         for (size_t i = 0; i < below->count && !document->work->failed; i++) {
             int height = measure_height(document, below->items[i], depth + 1);
             highest = height > highest ? height : highest;
+            node->paths += document->nodes[below->items[i]]->paths;
         }
+        node->paths = node->paths < MAX_PATHS ? node->paths + 1 : MAX_PATHS;
         node->height = highest + 1;
     }
     document_blame(document, id, "$ref");

@@ -105,19 +105,19 @@ static grammar_part other_member(const struct object *object, const struct patte
                             writer_value(writer, value, AS_JSON));
 }
 
-/* A schema that names or patterns its members gets others only if it asks for them. So does a tool without parameters.
- */
+/* A schema that describes some members gets others only if it asks for them. A tool with empty "properties" takes no
+ * arguments, but a nested object written so is free in form. */
 static grammar_part any_other_member(const struct object *object, const struct limits *limits)
 {
     struct grammar_builder *builder = object->writer->builder;
-    bool described = limits->has_properties || object->tags;
+    bool described = limits->has_properties;
     grammar_part member = PART_NEVER;
     const struct schema *node;
     for (size_t i = 0, count; (node = document_node(object->document, object->alternative, i)); i++) {
         const struct pattern_property *patterns = schema_patterns(node, &count);
         for (size_t p = 0; p < count && !builder->work.failed; p++)
             member = GRAMMAR_CHOICE(builder, other_member(object, &patterns[p]), member);
-        described |= count > 0;
+        described |= count || (object->tags && json_get(node->source, "properties"));
     }
     if (!described || limits->invites_members || (size_t)limits->members.min > object->names.count)
         member = GRAMMAR_CHOICE(builder, other_member(object, NULL), member);

@@ -31,8 +31,8 @@ struct manner tagged_manner(struct writer *writer, const char *name)
     struct languages *languages = document->languages;
     if (!document->root)
         return (struct manner){GRAMMAR_STRING, writer->builder->unreserved};
-    /* The reader may search every node's properties for the name. */
-    work_spend(document->work, document->node_count / 4);
+    if (!work_spend(document->work, writer->lookup_steps))
+        return AS_JSON;
     unsigned types = writer->builder->tags->types(document->root, name);
     language raw = writer->builder->unreserved;
     for (size_t i = 0; i < sizeof lookalikes / sizeof *lookalikes; i++) {
@@ -42,6 +42,25 @@ struct manner tagged_manner(struct writer *writer, const char *name)
         }
     }
     return (struct manner){(int32_t)types, raw};
+}
+
+static size_t widest_object(const cJSON *value)
+{
+    size_t widest = 0, width = 0;
+    for (const cJSON *child = value->child; child; child = child->next, width++) {
+        size_t inner = widest_object(child);
+        widest = inner > widest ? inner : widest;
+    }
+    return cJSON_IsObject(value) && width > widest ? width : widest;
+}
+
+/* The reader follows each path from the root and then from the member, and searches objects on its way. */
+static size_t estimate_lookup(const struct document *document)
+{
+    size_t paths = 1;
+    for (size_t id = 0; id < document->node_count; id++)
+        paths = (size_t)document->nodes[id]->paths > paths ? (size_t)document->nodes[id]->paths : paths;
+    return (paths * paths < MAX_PATHS ? paths * paths : MAX_PATHS) * widest_object(document->root) / 2;
 }
 
 static grammar_part write_root(struct writer *writer, list_id root)
@@ -56,7 +75,6 @@ static grammar_part write_root(struct writer *writer, list_id root)
     alternatives = document_words(document, alternatives_within(document, root));
     for (size_t i = 0; i < alternatives.count && !document->work->failed; i++) {
         struct limits limits = document_limits(document, alternatives.words[i]);
-        limits.invites_members |= !document->root;
         if (limits.constants != ABSENT) {
             (void)work_fail(document->work, "it is supported for one argument, not for all of them together");
             writer_blame(writer, alternatives.words[i], "enum");
@@ -80,6 +98,7 @@ grammar_part grammar_tagged(struct grammar_builder *builder, const cJSON *schema
     struct writer writer;
     writer_init(&writer, builder, schema);
     schema_id root = schema ? keywords_read(&writer.document) : SCHEMA_TRUE;
+    writer.lookup_steps = schema ? estimate_lookup(&writer.document) : 0;
     list_id object = intern_add(&writer.document.lists, WORDS(SCHEMA_OBJECT, root));
     return writer_finish(&writer, write_root(&writer, object), name);
 }

@@ -50,7 +50,7 @@ void writer_blame(struct writer *writer, list_id alternative, const char *keywor
     struct document *document = &writer->document;
     struct intern_entry ids = document_words(document, alternative);
     for (size_t i = 0; i < ids.count && document->work->failed; i++)
-        if (json_get(document->nodes[ids.words[i]]->source, keyword))
+        if (cJSON_GetObjectItemCaseSensitive(document->nodes[ids.words[i]]->source, keyword))
             document_blame(document, ids.words[i], keyword);
 }
 

@@ -10,6 +10,7 @@ struct writer {
     grammar_part quote, colon, comma;
 
     language tagged_names; /* of a tagged root: those that its reader knows from any alternative */
+    size_t lookup_steps;   /* what asking that reader for one member's types may cost */
 };
 
 /* How one value is written. */

@@ -31,6 +31,7 @@ static void *allocate(struct device *device, size_t bytes)
     size_t *mapping = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
         return NULL;
+    madvise(mapping, length, MADV_HUGEPAGE); /* a step streams through more pages than the TLB holds */
     *mapping = length;
     return (char *)mapping + MAPPING_HEADER_BYTES;
 }
@@ -44,6 +45,13 @@ static void release(struct device *device, void *memory)
     munmap(mapping, *mapping);
 }
 
+static const struct vector_ops *fastest_vector_ops(void)
+{
+    if (vector_avx512())
+        return vector_avx512();
+    return vector_avx2() ? vector_avx2() : &vector_portable;
+}
+
 static enum open_status open_device(struct device **opened, bool portable, char message[DEVICE_MESSAGE_BYTES])
 {
     struct device *device = calloc(1, sizeof *device);
@@ -51,8 +59,7 @@ static enum open_status open_device(struct device **opened, bool portable, char 
         (void)snprintf(message, DEVICE_MESSAGE_BYTES, "out of memory");
         return OPEN_FAILED;
     }
-    const struct vector_ops *avx2 = portable ? NULL : vector_avx2();
-    device->vector = avx2 ? avx2 : &vector_portable;
+    device->vector = portable ? &vector_portable : fastest_vector_ops();
     device->threads = omp_get_max_threads();
     (void)snprintf(device->description, sizeof device->description, "CPU (%d thread%s, %s)", device->threads,
                    device->threads == 1 ? "" : "s", device->vector->name);

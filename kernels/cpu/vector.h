@@ -36,3 +36,5 @@ extern const struct vector_ops vector_portable;
 
 /* NULL unless this processor has AVX2, FMA and F16C. */
 const struct vector_ops *vector_avx2(void);
+/* NULL unless it also has AVX-512 F, BW and DQ. */
+const struct vector_ops *vector_avx512(void);

@@ -6,13 +6,14 @@
 #ifdef __x86_64__
 
 #include <cpuid.h>
-#include <immintrin.h>
+
+#include "kernels/cpu/vector_x86.h"
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 /* Inlined where its shape and format are constants, so that its arrays become registers. */
 #define SPECIALISED AVX2 static inline __attribute__((always_inline))
 
-enum { REGISTER_ROWS = 4, REGISTER_OUTPUTS = 3, RUN_VECTORS = VECTOR_RUN / VECTOR_LANES, PREFETCH_TO_L2 = 2 };
+enum { REGISTER_ROWS = 4, REGISTER_OUTPUTS = 3, RUN_VECTORS = VECTOR_RUN / VECTOR_LANES };
 
 SPECIALISED __m256 load_weights(const char *weights, enum format format)
 {
@@ -21,10 +22,7 @@ SPECIALISED __m256 load_weights(const char *weights, enum format format)
     __m128i packed = _mm_loadu_si128((const __m128i *)weights);
     if (format == FORMAT_F16)
         return _mm256_cvtph_ps(packed);
-    /* One shuffle, where widening and shifting would take a port from the multiplications. */
-    __m256i to_upper_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, //
-                                               -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
-    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(packed), to_upper_halves));
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(packed), BF16_WIDENING_SHUFFLE));
 }
 
 SPECIALISED float sum_lanes(__m256 lanes)
@@ -91,7 +89,7 @@ SPECIALISED void multiply_format(const struct product *product, enum format form
         multiply_rows(product, format, row, 1);
 }
 
-AVX2 static void multiply(const struct product *product)
+AVX2 void vector_avx2_multiply(const struct product *product)
 {
     if (product->format == FORMAT_BF16)
         multiply_format(product, FORMAT_BF16);
@@ -143,7 +141,7 @@ static bool has_f16c(void)
 
 const struct vector_ops *vector_avx2(void)
 {
-    static const struct vector_ops avx2 = {"AVX2", multiply, combine, rank_one};
+    static const struct vector_ops avx2 = {"AVX2", vector_avx2_multiply, combine, rank_one};
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c() ? &avx2 : NULL;
 }
 

@@ -6,12 +6,14 @@
 #include "kernels/cpu/cpu.h"
 #include "test/kernels/stage.h"
 
-enum vector_path { PATH_BEST, PATH_PORTABLE, PATHS };
+enum vector_path { PATH_BEST, PATH_AVX2, PATH_PORTABLE, PATHS };
 
 static inline void host_open(struct stage *stage, enum vector_path path)
 {
     char message[DEVICE_MESSAGE_BYTES];
     cr_assert(stage_open(stage, &cpu_ops, false, message), "%s", message);
+    if (path == PATH_AVX2 && vector_avx2())
+        stage->device->vector = vector_avx2();
     if (path == PATH_PORTABLE)
         stage->device->vector = &vector_portable;
 }

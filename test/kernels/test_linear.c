@@ -128,6 +128,27 @@ Test(linear, a_row_has_the_same_bits_alone_or_in_a_batch_on_any_threads)
     }
 }
 
+Test(linear, avx512_gives_the_bits_of_avx2_in_every_shape_of_tile)
+{
+    enum { MOST_ROWS = 13 };
+    if (!vector_avx512())
+        cr_skip_test("this processor has no AVX-512");
+    struct stage stage;
+    host_open(&stage, PATH_BEST);
+    struct matrix matrix = matrix_random(&stage, MATRIX_ROWS, COLUMNS, true);
+    struct linear_args wide = full_args(&stage, &matrix, EPILOGUE_NONE);
+    struct linear_args narrow = full_args(&stage, &matrix, EPILOGUE_NONE);
+    for (int rows = 1; rows <= MOST_ROWS; rows++) {
+        wide.rows = narrow.rows = rows;
+        stage.device->vector = vector_avx512();
+        cpu_ops.linear(stage.device, &wide);
+        stage.device->vector = vector_avx2();
+        cpu_ops.linear(stage.device, &narrow);
+        cr_assert_arr_eq(wide.out, narrow.out, sizeof(float) * rows * STRIDE);
+    }
+    host_close(&stage);
+}
+
 Test(linear, a_norm_beyond_the_workload_fails_the_device)
 {
     struct stage stage;

@@ -7,6 +7,7 @@ declare -A groups=(
              libutf8proc-dev"
     [test]="libcriterion-dev"
     [python]="python3 python3-venv"
+    [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev"
     [lint]="clang-format-14 clang-tidy-14 libomp-14-dev shellcheck"
 )
 

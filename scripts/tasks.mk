@@ -4,13 +4,14 @@
 #   make test        everything that needs no GPU and no large download; ARGS go to pytest
 #   make test-gpu    the tests that need a GPU
 #   make test-real   the tests that download published weights
+#   make fuzz        a short run of each fuzz target, or of those in ARGS; FUZZ_SECONDS=600 searches for that long
 #   make lint        format checks and static analysis
 #   make format      rewrite the sources in the project's format
 #   make oracle      the Python environment with PyTorch, which also regenerates the oracle's outputs
 #
 # PYTHON=... names an interpreter that already has the requirements, instead of the environments made here.
 
-TASKS := run test test-gpu test-real lint format oracle
+TASKS := run test test-gpu test-real fuzz lint format oracle
 .PHONY: $(TASKS) test-programs gpu-test-programs gpu-test-setup
 
 # A task installs and then builds, so tasks run in turn and each builds in a parallel make of its own.
@@ -73,6 +74,17 @@ test-real: $(ORACLE_ENVIRONMENT)
 	@scripts/install-packages.sh build
 	@$(MAKE) $(PARALLEL) $(BUILD)/deltad
 	$(ORACLE_PYTHON) -m pytest -m real $(ARGS)
+
+FUZZ_CC ?= clang-14
+# Warnings are left to the other builds.
+FUZZ_CFLAGS := -O1 -g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all \
+               -w -DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+FUZZ_SECONDS ?= 0
+
+fuzz:
+	@scripts/install-packages.sh build fuzz
+	@$(MAKE) $(PARALLEL) BUILD=$(BUILD)/fuzz CC=$(FUZZ_CC) CFLAGS='$(FUZZ_CFLAGS)' fuzzers
+	scripts/run-fuzzers.sh $(BUILD)/fuzz $(FUZZ_SECONDS) $(ARGS)
 
 lint: $(ENVIRONMENT)
 	@scripts/install-packages.sh build test lint

@@ -6,19 +6,26 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "engine/base/memory.h"
 
 enum {
     MEBIBYTE = 1 << 20,
-    BLOCK_BYTES = 32 << 10,
     MAX_MEMORY_BYTES = 512 * MEBIBYTE,
     MAX_OUTPUT_BYTES = 64 * MEBIBYTE,
     MAX_DEPTH = 512,
-    MAX_STEPS = 20 * 1000 * 1000, /* a published template takes a few hundred for each message */
     BYTES_PER_STEP = 32,
     MAX_PRINTF_BYTES = 48,
 };
+
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+/* The sanitizer sees an overrun only at the end of a block, and an endless loop would take up the search's time. */
+enum { BLOCK_BYTES = 0, MAX_STEPS = 20 * 1000 };
+#else
+/* A published template takes a few hundred steps for each message. */
+enum { BLOCK_BYTES = 32 << 10, MAX_STEPS = 20 * 1000 * 1000 };
+#endif
 
 struct task_block {
     struct task_block *previous;
@@ -58,11 +65,14 @@ void *task_allocate(struct task *task, size_t count, size_t size)
     if (count > MAX_MEMORY_BYTES / size || task->allocated + count * size > MAX_MEMORY_BYTES)
         task_fail(task, "the template needs more than %d MiB of memory", MAX_MEMORY_BYTES / MEBIBYTE);
 
-    size_t bytes = (count * size + alignof(max_align_t) - 1) / alignof(max_align_t) * alignof(max_align_t);
-    if (!task->blocks || bytes > task->blocks->capacity - task->blocks->used)
-        add_block(task, bytes > BLOCK_BYTES ? bytes : BLOCK_BYTES);
-    task->blocks->used += bytes;
-    return task->blocks->bytes + task->blocks->used - bytes;
+    size_t bytes = count * size;
+    size_t start = task->blocks ? roundup(task->blocks->used, alignof(max_align_t)) : 0;
+    if (!task->blocks || start + bytes > task->blocks->capacity) {
+        add_block(task, MAX(bytes, BLOCK_BYTES));
+        start = 0;
+    }
+    task->blocks->used = start + bytes;
+    return task->blocks->bytes + start;
 }
 
 static _Noreturn void abandon_at_line(struct task *task)

@@ -8,7 +8,6 @@
  *     u = beta * (v - decay * S^T k)        o = decay * S^T q + (k . q) * u */
 #include "kernels/cuda/deltanet_state.cuh"
 
-constexpr int AHEAD_BLOCKS = 264;
 enum { QUERY, KEY, VALUE, PROJECTIONS };
 
 struct shared {
@@ -109,15 +108,7 @@ DEVICE void finish_token(const deltanet &d, const segment &s, int head, const sh
         entry->decay = g.decay;
 }
 
-/* A block's registers hold one state, which is too little in flight. So each asks L2 for a later block's. */
-DEVICE void prefetch_state(const deltanet &d, int decode, int head)
-{
-    int slot = decode < d.step.decodes ? d.step.segments[decode].slot : NO_SLOT;
-    if (slot != NO_SLOT && elect_one_lane())
-        prefetch_bulk_to_l2(d.state(slot, head), HEAD * HEAD * sizeof(float));
-}
-
-static __global__ void __launch_bounds__(THREADS, 2) deltanet_decode(const __grid_constant__ deltanet d, int ahead)
+static __global__ void __launch_bounds__(THREADS, 2) deltanet_decode(const __grid_constant__ deltanet d)
 {
     __shared__ shared memory;
     admit_next_kernel();
@@ -133,8 +124,6 @@ static __global__ void __launch_bounds__(THREADS, 2) deltanet_decode(const __gri
     float4 state[WARP_ROWS];
     fetch_log(memory.log, d, s.slot, head, s.folded, s.position);
     load_state(state, d.state(s.slot, head));
-    if (ahead && uniform(warp_index()) == 0)
-        prefetch_state(d, blockIdx.y + ahead, head);
     bool convolves = threadIdx.x < PROJECTIONS * HEAD / 2, finishes = warp_index() == WARPS - 1;
     conv_pair conv = convolves ? start_conv(d, s, head) : conv_pair{};
     copy_wait<0>();
@@ -158,7 +147,6 @@ static __global__ void __launch_bounds__(THREADS, 2) deltanet_decode(const __gri
 
 void cuda_deltanet_decode(struct device *device, const struct deltanet_args *args)
 {
-    int ahead = device->hopper.deltanet ? divide_up(AHEAD_BLOCKS, args->value_heads) : 0;
     launch(device, "deltanet_decode", deltanet_decode, {dim3(args->value_heads, args->batch->decodes), THREADS},
-           deltanet(args), ahead);
+           deltanet(args));
 }

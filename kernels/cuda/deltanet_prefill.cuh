@@ -8,8 +8,8 @@
  *     O = diag(exp G) * Q S + P U
  *     S = exp(G[last]) * S + K^T * diag(exp(G[last] - G)) * U
  *
- * `convolve` makes Q, K and V. The first line needs no state, so `solve` computes it for all tiles at once. `scan`
- * walks each sequence's tiles in order and leaves O in the op's output, where `gate` finishes it. */
+ * Q, K, V and the first line need no state, so `prepare` computes them for all tiles at once. `scan` walks each
+ * sequence's tiles in order and leaves O in the place of V, and `gate` finishes it. */
 #pragma once
 
 #include "kernels/cuda/deltanet.cuh"
@@ -26,8 +26,10 @@ struct tile_keys {
 typedef swizzled<TILE_ROWS, SCAN_COLUMNS> value_columns;
 
 /* For each tile and value head. */
-struct tile_values {
+union tile_values {
     value_columns parts[HEAD / SCAN_COLUMNS];
+    /* The squares of O^T as left operands, which is how `scan` holds them. */
+    uint4 outputs[HEAD / MMA_DEPTH][TILE_SQUARES][WARP];
 };
 
 struct tile_mixing {
@@ -36,7 +38,7 @@ struct tile_mixing {
     swizzled<TILE_ROWS, TILE_ROWS> scores; /* P */
     float from_start[TILE_ROWS];           /* exp(G) */
     float to_end[TILE_ROWS];               /* exp(G[last] - G) */
-    tile rows;                             /* a copy, so that it reaches `scan` with the rest */
+    __align__(16) int snapshot;            /* the tile's, so that it reaches `scan` with the rest */
 };
 
 struct prepared {
@@ -45,6 +47,5 @@ struct prepared {
     tile_mixing *mixing; /* [tiles, value_heads] */
 };
 
-void deltanet_convolve(struct device *device, const deltanet &d, prepared tiles);
-void deltanet_solve(struct device *device, const deltanet &d, prepared tiles);
+void deltanet_prepare(struct device *device, const deltanet &d, prepared tiles);
 void deltanet_scan(struct device *device, const deltanet &d, prepared tiles);

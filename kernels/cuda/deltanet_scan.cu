@@ -93,7 +93,7 @@ struct hopper {
 
     __device__ void fetch(stage *to, sources from, int number)
     {
-        if (warp_index() || !elect_one_lane())
+        if (uniform(warp_index()) || !elect_one_lane())
             return;
         uint64_t *barrier = &filled[number % STAGES];
         barrier_expect(barrier, sizeof *from.keys + sizeof *from.values + sizeof *from.mixing);
@@ -175,16 +175,11 @@ DEVICE void subtract_from_values(float (&x)[TOKEN_GROUPS][4], const value_column
     }
 }
 
-DEVICE void store_outputs(const deltanet &d, const tile &t, columns c, const float (&out)[TOKEN_GROUPS][4])
+DEVICE void store_outputs(tile_values &to, columns c, const float (&out)[TOKEN_GROUPS][4])
 {
-    uint32_t *to = (uint32_t *)(d.output(t.first_row + fragment_row(0), c.head) + c.first + fragment_column(0, 0));
 #pragma unroll
-    for (int group = 0; group < TOKEN_GROUPS; group++, to += 8 * d.value_heads * HEAD / 2) {
-        uint32_t low = transpose_matrix(pack(out[group][0], out[group][1]));
-        uint32_t high = transpose_matrix(pack(out[group][2], out[group][3]));
-        if (8 * group + fragment_row(0) < t.rows)
-            to[0] = low, to[4] = high;
-    }
+    for (int square = 0; square < TILE_SQUARES; square++)
+        to.outputs[c.first / MMA_DEPTH][square][lane_index()] = as_left(out, square);
 }
 
 /* Calls `visit` with each element of the warp's S^T and its place in a stored state. */
@@ -249,7 +244,7 @@ static __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ d
     Path path;
     const segment &s = d.step.segments[d.step.decodes + blockIdx.y];
     int head = blockIdx.x / HEAD_BLOCKS, part = blockIdx.x % HEAD_BLOCKS, key_head = head / d.ratio();
-    int first = s.first_tile, count = s.tiles;
+    int first = uniform(s.first_tile), count = uniform(s.tiles);
     columns c = {head, part * SCAN_COLUMNS + warp_index() * MMA_DEPTH};
     auto fetch = [&](int number) {
         int keys = (first + number) * d.key_heads + key_head, values = (first + number) * d.value_heads + head;
@@ -266,12 +261,14 @@ static __global__ void __launch_bounds__(THREADS) scan(const __grid_constant__ d
         fetch(number);
     for (int number = 0; number < count; number++) {
         path.await_tile(number);
-        const tile t = stages[number % Path::STAGES].mixing.rows;
-        scan_tile<Path>(state, stages[number % Path::STAGES], [&](const auto &out) { store_outputs(d, t, c, out); });
+        const stage &in = stages[number % Path::STAGES];
+        int snapshot = in.mixing.snapshot;
+        tile_values &values = tiles.values[(first + number) * d.value_heads + head];
+        scan_tile<Path>(state, in, [&](const auto &out) { store_outputs(values, c, out); });
         __syncthreads();
         fetch(number + Path::STAGES);
-        if (t.snapshot != NO_SNAPSHOT)
-            save_state(state, d, t.snapshot, c);
+        if (snapshot != NO_SNAPSHOT)
+            save_state(state, d, snapshot, c);
     }
     admit_next_kernel();
     visit_state(state, d.state(s.slot, head), c, [](float &held, float &stored) { stored = held; });

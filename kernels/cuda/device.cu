@@ -46,20 +46,37 @@ void *device_scratch(struct device *device, size_t bytes, const char *what)
     return NULL;
 }
 
+static cudaLaunchAttribute overlap_option()
+{
+    cudaLaunchAttribute option = {};
+    option.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    option.val.programmaticStreamSerializationAllowed = 1;
+    return option;
+}
+
+static cudaLaunchAttribute cluster_option(int blocks)
+{
+    cudaLaunchAttribute option = {};
+    option.id = cudaLaunchAttributeClusterDimension;
+    option.val.clusterDim = {(unsigned)blocks, 1, 1};
+    return option;
+}
+
 void device_launch(struct device *device, const char *what, const void *kernel, launch_shape shape, void **arguments)
 {
     if (device->failure[0] || !shape.grid.x || !shape.grid.y || !shape.grid.z)
         return;
 
-    /* Kernels share an SM only if they agree on how its memory is split, and the few-row matmul needs all of it. */
+    /* Kernels share an SM only if they agree on how its memory is split, and our matmuls need all of it. */
     int split = device->among_few_rows ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
     device_check(device, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, split), what);
 
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared_bytes, device->stream,
-                                 &overlap,   device->overlap_next};
+    cudaLaunchAttribute options[2];
+    cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared_bytes, device->stream, options, 0};
+    if (device->overlap_next)
+        options[config.numAttrs++] = overlap_option();
+    if (shape.cluster_blocks > 1)
+        options[config.numAttrs++] = cluster_option(shape.cluster_blocks);
     if (shape.shared_bytes > (size_t)device->shared_limit)
         device_fail(device, "%s needs %zu bytes of shared memory, of %d", what, shape.shared_bytes,
                     device->shared_limit);
@@ -74,6 +91,25 @@ void device_launch(struct device *device, const char *what, const void *kernel, 
     }
     device_check(device, cudaLaunchKernelExC(&config, kernel, arguments), what);
     device->overlap_next = device->can_overlap;
+}
+
+static __global__ void do_nothing()
+{
+}
+
+/* A cluster stays within one of the chip's groups of SMs, whose sizes differ from card to card. */
+static void count_clusters(struct device *device)
+{
+    const char *what = "counting the GPU's clusters";
+    device_check(device,
+                 cudaFuncSetAttribute(do_nothing, cudaFuncAttributeMaxDynamicSharedMemorySize, device->shared_limit),
+                 what);
+    device->clusters[1] = device->properties.multiProcessorCount;
+    for (int blocks = 2; blocks <= MAX_CLUSTER_BLOCKS; blocks *= 2) {
+        cudaLaunchAttribute option = cluster_option(blocks);
+        cudaLaunchConfig_t config = {dim3(blocks), dim3(1), (size_t)device->shared_limit, device->stream, &option, 1};
+        device_check(device, cudaOccupancyMaxActiveClusters(&device->clusters[blocks], do_nothing, &config), what);
+    }
 }
 
 /* Tells which of the library's builds the driver chose for this card. */
@@ -109,10 +145,24 @@ static bool choose_kernels(struct device *device, bool portable, char warning[DE
     device->shared_limit = PORTABLE_SHARED_BYTES;
     if (probe_build(device, &has_hopper_kernels) && !portable) {
         device->shared_limit = device->properties.sharedMemPerBlockOptin;
-        if (has_hopper_kernels)
+        if (has_hopper_kernels) {
+            count_clusters(device);
             enable_hopper_kernels(device, warning);
+        }
     }
     return !device->failure[0];
+}
+
+/* Too few cost far more than too many, and some cards do not report their memory's clock. */
+static int bytes_in_flight(const cudaDeviceProp &card)
+{
+    constexpr double LOADED_LATENCY_SECONDS = 2e-6;
+    constexpr int LEAST = 32 << 10;
+    int kilohertz = 0;
+    if (cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0) != cudaSuccess)
+        cudaGetLastError();
+    double bytes_per_second = 2e3 * kilohertz * card.memoryBusWidth / 8;
+    return std::max((int)(bytes_per_second * LOADED_LATENCY_SECONDS / card.multiProcessorCount), LEAST);
 }
 
 static bool start(struct device *device)
@@ -124,6 +174,7 @@ static bool start(struct device *device)
         device_fail(device, "the %s is sm_%d%d, and deltad needs sm_80 or later", card.name, card.major, card.minor);
         return false;
     }
+    device->bytes_in_flight = bytes_in_flight(card);
     if (!device_check(device, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking), "opening the GPU"))
         return false;
     for (cudaEvent_t &fence : device->fences)
@@ -247,6 +298,8 @@ void cuda_upload(struct device *device, void *to, const void *from, size_t bytes
 
 void cuda_download(struct device *device, void *to, const void *from, size_t bytes)
 {
+    if (download_by_kernel(device, to, from, bytes))
+        return;
     device_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, device->stream),
                  "copying from the GPU");
     device->overlap_next = false;

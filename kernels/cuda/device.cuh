@@ -6,6 +6,8 @@
 
 #include "kernels/ops.h"
 
+constexpr int MAX_CLUSTER_BLOCKS = 4;
+
 struct device {
     cudaDeviceProp properties;
     cudaStream_t stream;
@@ -17,12 +19,14 @@ struct device {
     size_t scratch_bytes;
 
     struct {
-        bool linear, deltanet, attention;
-    } hopper;            /* which ops use their Hopper kernel */
-    int shared_limit;    /* bytes for one block */
-    bool can_overlap;    /* the kernels were compiled with await_previous_kernel() */
-    bool overlap_next;   /* the next kernel may start before the last has ended */
-    bool among_few_rows; /* the last matmul was the few-row kernel */
+        bool linear, batch_linear, deltanet, attention;
+    } hopper;                             /* which ops use their Hopper kernel */
+    int shared_limit;                     /* bytes for one block */
+    int bytes_in_flight;                  /* for each SM, to keep the memory bus full */
+    bool can_overlap;                     /* the kernels were compiled with await_previous_kernel() */
+    bool overlap_next;                    /* the next kernel may start before the last has ended */
+    bool among_few_rows;                  /* the last matmul was one of our own kernels */
+    int clusters[MAX_CLUSTER_BLOCKS + 1]; /* by size, a power of two: how many run at once with an SM for each block */
     char failure[DEVICE_MESSAGE_BYTES];
 };
 
@@ -39,6 +43,7 @@ struct launch_shape {
     dim3 grid;
     int threads;
     size_t shared_bytes = 0;
+    int cluster_blocks = 1;
 };
 
 void device_launch(struct device *device, const char *what, const void *kernel, launch_shape shape, void **arguments);
@@ -66,6 +71,10 @@ static void launch_alone(struct device *device, const char *what, void (*kernel)
     launch(device, what, kernel, shape, arguments...);
     device->overlap_next = false;
 }
+
+/* For a few words to pinned memory, since handing over to the copy engine and back takes longer than they do. False if
+ * the copy is not of that kind. */
+bool download_by_kernel(struct device *device, void *to, const void *from, size_t bytes);
 
 /* Entries of the table, and the workspace that they need. */
 void cuda_upload(struct device *device, void *to, const void *from, size_t bytes);

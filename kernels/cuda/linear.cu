@@ -1,52 +1,16 @@
-/* The linear op. A few rows go to our own kernel. More go to cuBLAS, between a kernel for the prologue and one for the
- * epilogue, each a single pass bound by memory. */
+/* The linear op. A few rows go to linear_few_rows.cu, and on Hopper a batch goes to linear_batch.cu. The rest go to
+ * cuBLAS. Here are the kernels for a prologue or an epilogue that is not fused, each a single pass bound by memory. */
 #include "kernels/cuda/linear.cuh"
 
 constexpr int THREADS = 256;
 
-constexpr int HEAD_START_MIB = 12;
-constexpr int HEAD_START_MAX_ROWS = 256; /* of the input; with more, the matmul is not bound by memory */
-
-/* The memory bus would idle through a small kernel and cuBLAS's start. So the small kernel gets `blocks` extra blocks,
- * which ask L2 for the first `bytes` of every row of the matrix. */
-struct head_start {
-    const char *data;
-    int rows, row_bytes, bytes;
-    int blocks;
-};
-
-static head_start head_start_for(const struct device *device, const struct matrix *matrix, int input_rows)
-{
-    if (!matrix || !device->hopper.linear || device->among_few_rows || input_rows > HEAD_START_MAX_ROWS)
-        return {};
-    int row_bytes = matrix->columns * sizeof(bf16), lines = (HEAD_START_MIB << 20) / matrix->rows / CACHE_LINE_BYTES;
-    return {(const char *)matrix->parts[0].data, matrix->rows, row_bytes, min(lines * CACHE_LINE_BYTES, row_bytes),
-            lines ? device->properties.multiProcessorCount : 0};
-}
-
-/* Whether this is one of the extra blocks, which then has done its work. */
-DEVICE bool give_head_start(const head_start &h)
-{
-    constexpr int WARPS = THREADS / WARP;
-    int block = (int)blockIdx.x - ((int)gridDim.x - h.blocks), first = block * WARPS + uniform(warp_index());
-    if (block < 0)
-        return false;
-    await_previous_kernel();
-    if (elect_one_lane())
-        for (int row = first; row < h.rows; row += h.blocks * WARPS)
-            prefetch_bulk_to_l2(h.data + (size_t)row * h.row_bytes, h.bytes);
-    return true;
-}
-
 /* A block a row. Each thread holds HELD float4s of it. */
 template <int HELD>
 static __global__ void __launch_bounds__(THREADS)
-    add_and_norm(bf16 *out, const bf16 *in, struct residual_norm norm, int columns, head_start h)
+    add_and_norm(bf16 *out, const bf16 *in, struct residual_norm norm, int columns)
 {
     admit_next_kernel();
-    if (give_head_start(h))
-        return;
-    int row = last_first(blockIdx.x, gridDim.x - h.blocks);
+    int row = last_first(blockIdx.x, gridDim.x);
     float4 weight[HELD], x[HELD];
     load_row_share<THREADS>(weight, norm.weight, columns);
     await_previous_kernel();
@@ -67,11 +31,9 @@ static auto norm_kernel(int columns)
 }
 
 /* A thread a vector of the output. */
-static __global__ void swiglu(bf16 *out, int out_stride, const bf16 *gate_up, int rows, int width, head_start h)
+static __global__ void swiglu(bf16 *out, int out_stride, const bf16 *gate_up, int rows, int width)
 {
     admit_next_kernel();
-    if (give_head_start(h))
-        return;
     await_previous_kernel();
     int index = blockIdx.x * THREADS + threadIdx.x, row_vectors = width / VECTOR;
     int column = index % row_vectors * VECTOR;
@@ -110,9 +72,8 @@ static void many_rows_linear(struct device *device, const struct linear_args *ar
     }
     int width = args->weight->rows / 2;
     gemm(device, gate_up, CUDA_R_16BF, 2 * width, args);
-    head_start h = head_start_for(device, args->next, args->rows);
-    launch(device, "swiglu", swiglu, {dim3(h.blocks + divide_up(args->rows * (width / VECTOR), THREADS)), THREADS},
-           (bf16 *)args->out, args->out_stride, gate_up, args->rows, width, h);
+    launch(device, "swiglu", swiglu, {dim3(divide_up(args->rows * (width / VECTOR), THREADS)), THREADS},
+           (bf16 *)args->out, args->out_stride, gate_up, args->rows, width);
 }
 
 static bool is_supported(const struct linear_args *args)
@@ -150,17 +111,20 @@ void cuda_linear(struct device *device, const struct linear_args *given)
     if (!scratch || !args.rows)
         return;
 
-    device->among_few_rows = few_rows_fit(device, &args);
-    bool fuses_norm = device->among_few_rows && args.rows <= FEW_ROWS_WITH_NORM && columns <= FEW_ROWS_NORM_COLUMNS;
+    bool batch = batch_rows_fit(device, &args);
+    bool few = few_rows_fit(device, &args) && (!batch || args.rows <= FEW_ROWS_WITH_NORM);
+    device->among_few_rows = few || batch;
+    bool fuses_norm = few && args.rows <= FEW_ROWS_WITH_NORM && columns <= FEW_ROWS_NORM_COLUMNS;
     if (args.norm.weight && !fuses_norm) {
-        head_start h = head_start_for(device, args.weight, args.rows);
-        launch(device, "norm", norm_kernel(columns), {dim3(h.blocks + args.rows), THREADS}, (bf16 *)scratch,
-               (const bf16 *)args.in, args.norm, columns, h);
+        launch(device, "norm", norm_kernel(columns), {dim3(args.rows), THREADS}, (bf16 *)scratch, (const bf16 *)args.in,
+               args.norm, columns);
         args.in = scratch;
         args.norm = {};
     }
-    if (device->among_few_rows)
+    if (few)
         few_rows_linear(device, &args);
+    else if (batch)
+        batch_rows_linear(device, &args);
     else
         many_rows_linear(device, &args, (bf16 *)(scratch + gate_up_offset));
 }

@@ -1,4 +1,4 @@
-/* What the two ways of computing `linear` share. */
+/* What the three ways of computing `linear` share. */
 #pragma once
 
 #include "kernels/cuda/arithmetic.cuh"
@@ -46,8 +46,48 @@ DEVICE float add_residual(float4 (&x)[HELD], const struct residual_norm &norm, c
     return squares;
 }
 
+/* A place in a ring of stages in shared memory. */
+struct ring_cursor {
+    int stage = 0, lap = 0;
+
+    __device__ void advance(int stages)
+    {
+        if (++stage == stages)
+            stage = 0, lap++;
+    }
+};
+
+/* Keeps a ring's fetches to `window` stages in flight. More would add no bandwidth, only a queue at the memory, in
+ * which every load that a kernel is waiting for would stand as well. */
+struct ring_pacer {
+    int window, stages;
+    ring_cursor oldest;
+
+    __device__ void await_room(uint64_t *filled)
+    {
+        if (window > 0) {
+            window--;
+            return;
+        }
+        barrier_wait(&filled[oldest.stage], oldest.lap);
+        oldest.advance(stages);
+    }
+};
+
+/* At least half of an SM's memory. With less, two blocks take the first SM that comes free, and others get none. */
+static inline size_t claim_whole_sm(const struct device *device, int bytes)
+{
+    return max(bytes, min((int)device->properties.sharedMemPerMultiprocessor / 2, device->shared_limit));
+}
+
 /* Whether the few-row kernel can take these rows at all. */
 bool few_rows_fit(const struct device *device, const struct linear_args *args);
-/* Every block of that kernel repeats the prologue, which beats a kernel of its own only up to this size. */
-constexpr int FEW_ROWS_WITH_NORM = 2, FEW_ROWS_NORM_COLUMNS = 5120;
+/* Every block of that kernel repeats the prologue, which beats a kernel of its own only up to this size. Beyond these
+ * rows the batch kernel is the faster, too. */
+constexpr int FEW_ROWS_WITH_NORM = 2;
+constexpr int FEW_ROWS_NORM_COLUMNS = 5120;
 void few_rows_linear(struct device *device, const struct linear_args *args);
+
+/* This kernel has no prologue. */
+bool batch_rows_fit(const struct device *device, const struct linear_args *args);
+void batch_rows_linear(struct device *device, const struct linear_args *args);

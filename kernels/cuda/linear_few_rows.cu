@@ -5,21 +5,20 @@
  * input, which the block holds whole.
  *
  * The streaming warp keeps the memory bus busy between kernels. It needs no input, so it fills the ring while the
- * kernel before ends and the prologue runs. After its last unit it asks L2 for the start of the next matrix. */
+ * kernel before ends and the prologue runs. After its last unit it asks L2 for the start of the next matrix. The warps
+ * add up their sums only once for a group of bands, so that they soon catch up with a full ring. */
 #include "kernels/cuda/linear.cuh"
 
 constexpr int WARPS = 8, CONSUMERS = WARPS * WARP, THREADS = CONSUMERS + WARP;
 constexpr int MAX_ROWS = 8;
 constexpr int BAND_PAIRS = 4, BAND_ROWS = 2 * BAND_PAIRS;
 constexpr int STEP_COLUMNS = 128, STEP_BYTES = STEP_COLUMNS * sizeof(bf16); /* that a warp multiplies at once */
-constexpr int ROW_PADDING = 16; /* bytes; it puts neighbouring rows in different banks */
-constexpr int MIN_STAGES = 3, MAX_STAGES = 16;
+constexpr int ROW_PADDING = 16;                         /* bytes; it puts neighbouring rows in different banks */
+constexpr int UNIT_STEPS = 10, PORTABLE_UNIT_STEPS = 5; /* at most */
+constexpr int GROUP_BANDS = 8, GROUP_ROWS = GROUP_BANDS * BAND_ROWS;
+constexpr int MIN_STAGES = 3, MAX_STAGES = 16, RING_BYTES = 132 << 10;
+constexpr int NEXT_BYTES = 32 << 10;                          /* that a block prefetches of the next matrix */
 constexpr int HELD = FEW_ROWS_NORM_COLUMNS / (4 * CONSUMERS); /* float4s of the prologue in a thread */
-
-constexpr int UNIT_STEPS = 10; /* at most */
-constexpr int RING_KIB = 132;
-constexpr int NEXT_KIB = 64; /* that a block prefetches of the next matrix */
-constexpr int SMALL_KIB = 0;
 
 /* A matrix, cut up among the blocks. A row of its top half and the same row of its bottom half go together as a pair,
  * which is what SwiGLU needs. A band has its four top rows first. */
@@ -28,9 +27,14 @@ struct stream {
     int row_bytes, unit_bytes; /* of one row */
     int pairs, pairs_each, pairs_extra;
 
-    __device__ int first_pair() const
+    /* The blocks take turns with full bands, so that together they read one stretch of memory. They share the rest. */
+    __device__ int first_pair(int band) const
     {
-        return blockIdx.x * pairs_each + min((int)blockIdx.x, pairs_extra);
+        int full_bands = pairs_each / BAND_PAIRS;
+        if (band < full_bands)
+            return (band * gridDim.x + blockIdx.x) * BAND_PAIRS;
+        return full_bands * BAND_PAIRS * gridDim.x + blockIdx.x * (pairs_each % BAND_PAIRS) +
+               min((int)blockIdx.x, pairs_extra);
     }
 
     __device__ int block_pairs() const
@@ -51,25 +55,20 @@ struct problem {
     struct residual_norm norm;
     enum epilogue epilogue;
     int rows, columns, out_stride;
-    int stages, next_bytes;
+    int stages, window;
+    bool has_next;
 };
 
-/* The ring follows this in shared memory, and then the input. */
+/* The ring follows this in shared memory, then the input, and then its rows' partial sums. */
 struct __align__(CACHE_LINE_BYTES) shared
 {
     uint64_t filled[MAX_STAGES], drained[MAX_STAGES];
-    float squares[MAX_ROWS][WARPS];
-    float2 partial_sums[2][WARPS][WARP]; /* bands take turns */
+    float squares[MAX_ROWS][WARPS], scales[MAX_ROWS];
 };
 
-struct ring_cursor {
-    int stage = 0, lap = 0;
-
-    __device__ void advance(int stages)
-    {
-        if (++stage == stages)
-            stage = 0, lap++;
-    }
+/* For one row of the input, each warp's part of a group's sums. */
+struct partial_sums {
+    float parts[WARPS][GROUP_ROWS];
 };
 
 /* Some of a band's columns. */
@@ -96,12 +95,13 @@ struct unit {
 template <typename Visit>
 DEVICE void for_each_unit(const stream &matrix, Visit visit)
 {
-    const char *band = matrix.data + (size_t)matrix.first_pair() * matrix.row_bytes;
-    for (int left = matrix.block_pairs(); left > 0; left -= BAND_PAIRS, band += BAND_PAIRS * matrix.row_bytes)
+    for (int band = 0, left = matrix.block_pairs(); left > 0; band++, left -= BAND_PAIRS) {
+        const char *start = matrix.data + (size_t)matrix.first_pair(band) * matrix.row_bytes;
         for (int offset = 0; offset < matrix.row_bytes; offset += matrix.unit_bytes)
-            if (!visit(unit{matrix, band + offset, min(left, BAND_PAIRS),
+            if (!visit(unit{matrix, start + offset, min(left, BAND_PAIRS),
                             min(matrix.unit_bytes, matrix.row_bytes - offset)}))
                 return;
+    }
 }
 
 /* The two ways for the streaming warp to fetch. A unit's barrier completes once it has landed. */
@@ -131,16 +131,18 @@ struct hopper {
         int stride = u.matrix.unit_bytes + ROW_PADDING;
         if (elect_one_lane()) {
             barrier_expect(filled, 2 * u.pairs * u.bytes);
-            u.for_each_row([&](int row, const char *from) { copy_bulk(stage + row * stride, from, u.bytes, filled); });
+            u.for_each_row([&](int row, const char *from) {
+                copy_bulk(stage + row * stride, from, u.bytes, filled, read_once());
+            });
         }
     }
 
     DEVICE void finish(const problem &p)
     {
-        int left = p.next_bytes;
-        if (left && elect_one_lane())
+        int left = NEXT_BYTES;
+        if (p.has_next && elect_one_lane())
             for_each_unit(p.next, [&](const unit &u) {
-                u.for_each_row([&](int, const char *from) { prefetch_bulk_to_l2(from, u.bytes); });
+                u.for_each_row([&](int, const char *from) { prefetch_bulk_to_l2(from, u.bytes, read_once()); });
                 left -= 2 * u.pairs * u.bytes;
                 return left > 0;
             });
@@ -151,7 +153,9 @@ template <typename Path>
 DEVICE void produce(shared &memory, char *ring, const problem &p)
 {
     ring_cursor cursor;
+    ring_pacer pacer = {p.window, p.stages};
     for_each_unit(p.weights, [&](const unit &u) {
+        pacer.await_room(memory.filled);
         if (cursor.lap)
             barrier_wait(&memory.drained[cursor.stage], cursor.lap - 1);
         Path::fetch(ring + cursor.stage * p.weights.stage_bytes(), u, &memory.filled[cursor.stage]);
@@ -195,7 +199,7 @@ DEVICE void load_normed_input(char *input, shared &memory, const problem &p)
 
 DEVICE float norm_scale(const shared &memory, const problem &p, int row)
 {
-    if (!p.norm.weight || row >= p.rows)
+    if (!p.norm.weight)
         return 1;
     float sum = 0;
 #pragma unroll
@@ -222,25 +226,24 @@ DEVICE void multiply_step(float (&sums)[2][4], const char *weights, const char *
     }
 }
 
-/* One warp. Lane l has row l / 4 of the band, for input rows 2 * (l % 4) and the next. */
-DEVICE void finish_band(const float2 (*partial_sums)[WARP], const shared &memory, const problem &p, int first_pair,
-                        int pairs)
+/* A thread an output. */
+DEVICE void finish_group(const partial_sums *partials, int group, const shared &memory, const problem &p)
 {
-    float2 sum = {};
+    int place = threadIdx.x % GROUP_ROWS, band = group * GROUP_BANDS + place / BAND_ROWS, pair = place % BAND_PAIRS;
+    bool bottom = place % BAND_ROWS >= BAND_PAIRS, swiglu = p.epilogue == EPILOGUE_SWIGLU;
+    bool inside = band * BAND_PAIRS + pair < p.weights.block_pairs();
+    int column = (bottom ? p.weights.pairs : 0) + p.weights.first_pair(band) + pair;
+    for (int row = threadIdx.x / GROUP_ROWS; row < p.rows; row += CONSUMERS / GROUP_ROWS) {
+        float value = 0;
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++)
-        sum = {sum.x + partial_sums[warp][lane_index()].x, sum.y + partial_sums[warp][lane_index()].y};
-    int pair = lane_index() / 4 % BAND_PAIRS;
-    bool bottom = lane_index() / 4 >= BAND_PAIRS, swiglu = p.epilogue == EPILOGUE_SWIGLU;
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        int row = lane_index() % 4 * 2 + i;
-        float value = (i ? sum.y : sum.x) * norm_scale(memory, p, row);
+        for (int warp = 0; warp < WARPS; warp++)
+            value += partials[row].parts[warp][place];
+        value *= memory.scales[row];
         if (swiglu)
-            value = silu(value) * __shfl_xor_sync(ALL_LANES, value, WARP / 2);
-        if (row >= p.rows || pair >= pairs || (swiglu && bottom))
+            value = silu(value) * __shfl_xor_sync(ALL_LANES, value, BAND_PAIRS);
+        if (!inside || (swiglu && bottom))
             continue;
-        size_t index = (size_t)row * p.out_stride + (bottom ? p.weights.pairs : 0) + first_pair + pair;
+        size_t index = (size_t)row * p.out_stride + column;
         if (p.epilogue == EPILOGUE_LOGITS)
             ((float *)p.out)[index] = value;
         else
@@ -248,16 +251,27 @@ DEVICE void finish_band(const float2 (*partial_sums)[WARP], const shared &memory
     }
 }
 
-DEVICE void consume(shared &memory, const char *ring, const char *input, const problem &p)
+/* Lane l has row l / 4 of the band, for input rows 2 * (l % 4) and the next. */
+DEVICE void keep_band(partial_sums *partials, int band, const float (&sums)[2][4], int rows)
 {
-    /* Each lane's address for load_matrices(). The input's missing rows repeat its last, and their sums are dropped. */
+    int place = band % GROUP_BANDS * BAND_ROWS + lane_index() / 4;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (int row = lane_index() % 4 * 2 + i; row < rows)
+            partials[row].parts[warp_index()][place] = sums[0][i] + sums[1][2 + i];
+}
+
+DEVICE void consume(shared &memory, const char *ring, char *input, const problem &p)
+{
     const stream &matrix = p.weights;
+    partial_sums *partials = (partial_sums *)(input + p.rows * (matrix.row_bytes + ROW_PADDING));
+    /* Each lane's address for load_matrices(). The input's missing rows repeat its last, and their sums are dropped. */
     int lane = lane_index(), warp = warp_index(), vector = lane / 8;
     ring += lane % 8 * (matrix.unit_bytes + ROW_PADDING) + (vector % 2 * 2 + vector / 2) * sizeof(uint4);
     input += min(lane % 8, p.rows - 1) * (matrix.row_bytes + ROW_PADDING) + vector * sizeof(uint4);
 
     ring_cursor cursor;
-    for (int band = 0, left = matrix.block_pairs(); left > 0; band++, left -= BAND_PAIRS) {
+    for (int band = 0, bands = divide_up(matrix.block_pairs(), BAND_PAIRS); band < bands; band++) {
         float sums[2][4] = {};
         for (int start = 0; start < matrix.row_bytes; start += matrix.unit_bytes, cursor.advance(p.stages)) {
             int bytes = min(matrix.unit_bytes, matrix.row_bytes - start);
@@ -265,15 +279,15 @@ DEVICE void consume(shared &memory, const char *ring, const char *input, const p
 #pragma unroll 1
             for (int offset = warp * STEP_BYTES; offset < bytes; offset += WARPS * STEP_BYTES)
                 multiply_step(sums, ring + cursor.stage * matrix.stage_bytes() + offset, input + start + offset);
-            __syncwarp();
-            if (lane == 0)
-                barrier_arrive(&memory.drained[cursor.stage]);
+            barrier_arrive(&memory.drained[cursor.stage]);
         }
-        memory.partial_sums[band % 2][warp][lane] = {sums[0][0] + sums[1][2], sums[0][1] + sums[1][3]};
-        sync_consumers();
-        /* The first warps have the most steps where a unit's do not divide evenly. */
-        if (warp == WARPS - 1 - band % (WARPS / 2))
-            finish_band(memory.partial_sums[band % 2], memory, p, matrix.first_pair() + band * BAND_PAIRS, left);
+        if (band && band % GROUP_BANDS == 0)
+            sync_consumers();
+        keep_band(partials, band, sums, p.rows);
+        if (band % GROUP_BANDS == GROUP_BANDS - 1 || band == bands - 1) {
+            sync_consumers();
+            finish_group(partials, band / GROUP_BANDS, memory, p);
+        }
     }
 }
 
@@ -284,7 +298,7 @@ static __global__ void __launch_bounds__(THREADS, 3) few_rows(const __grid_const
     char *ring = (char *)(memory + 1), *input = ring + p.stages * p.weights.stage_bytes();
     if (threadIdx.x < p.stages) {
         barrier_init(&memory->filled[threadIdx.x], Path::ARRIVALS);
-        barrier_init(&memory->drained[threadIdx.x], WARPS);
+        barrier_init(&memory->drained[threadIdx.x], CONSUMERS);
         fence_async_proxy();
     }
     __syncthreads();
@@ -299,6 +313,8 @@ static __global__ void __launch_bounds__(THREADS, 3) few_rows(const __grid_const
         load_input(input, p);
     admit_next_kernel();
     sync_consumers();
+    if (int row = CONSUMERS - 1 - threadIdx.x; row < p.rows)
+        memory->scales[row] = norm_scale(*memory, p, row);
     consume(*memory, ring, input, p);
 }
 
@@ -309,7 +325,8 @@ static bool can_stream(const struct matrix *matrix)
 
 static stream stream_of(const struct device *device, const struct matrix *matrix)
 {
-    int steps = matrix->columns / STEP_COLUMNS, units = divide_up(steps, UNIT_STEPS);
+    int steps = matrix->columns / STEP_COLUMNS;
+    int units = divide_up(steps, device->hopper.linear ? UNIT_STEPS : PORTABLE_UNIT_STEPS);
     int pairs = matrix->rows / 2, blocks = device->properties.multiProcessorCount;
     return {
         .data = (const char *)matrix->parts[0].data,
@@ -323,13 +340,20 @@ static stream stream_of(const struct device *device, const struct matrix *matrix
 
 static int bytes_beside_ring(const stream &weights, int rows)
 {
-    return sizeof(shared) + rows * (weights.row_bytes + ROW_PADDING);
+    return sizeof(shared) + rows * (weights.row_bytes + ROW_PADDING + sizeof(partial_sums));
 }
 
 static int stage_count(const struct device *device, const stream &weights, int rows)
 {
-    int bytes = min(RING_KIB << 10, device->shared_limit - bytes_beside_ring(weights, rows));
+    int bytes = min(RING_BYTES, device->shared_limit - bytes_beside_ring(weights, rows));
     return min(bytes / weights.stage_bytes(), MAX_STAGES);
+}
+
+/* A small matrix is bound by latency, which a prefetch's queue would add to. */
+static bool is_worth_prefetching(const struct device *device, const struct matrix *matrix)
+{
+    size_t rings_bytes = (size_t)RING_BYTES * device->properties.multiProcessorCount;
+    return matrix && can_stream(matrix) && (size_t)matrix->rows * matrix->columns * sizeof(bf16) > rings_bytes;
 }
 
 bool few_rows_fit(const struct device *device, const struct linear_args *args)
@@ -341,7 +365,8 @@ bool few_rows_fit(const struct device *device, const struct linear_args *args)
 void few_rows_linear(struct device *device, const struct linear_args *args)
 {
     stream weights = stream_of(device, args->weight);
-    bool has_next = args->next && can_stream(args->next);
+    bool has_next = is_worth_prefetching(device, args->next);
+    int stages = stage_count(device, weights, args->rows);
     problem p = {
         .out = args->out,
         .in = (const bf16 *)args->in,
@@ -352,14 +377,11 @@ void few_rows_linear(struct device *device, const struct linear_args *args)
         .rows = args->rows,
         .columns = args->weight->columns,
         .out_stride = args->out_stride,
-        .stages = stage_count(device, weights, args->rows),
-        .next_bytes = has_next ? NEXT_KIB << 10 : 0,
+        .stages = stages,
+        .window = min(device->bytes_in_flight / weights.stage_bytes(), stages),
+        .has_next = has_next,
     };
-    /* More than half of an SM's memory. Otherwise two blocks take the first SM that comes free, and others get none. */
-    int exclusive = min((int)device->properties.sharedMemPerMultiprocessor / 2, device->shared_limit);
-    if (2 * weights.pairs_each * weights.row_bytes < SMALL_KIB << 10)
-        exclusive = 0, p.stages = min(p.stages, (100 << 10) / weights.stage_bytes()); // TUNING
-    size_t bytes = max(bytes_beside_ring(weights, args->rows) + p.stages * weights.stage_bytes(), exclusive);
+    size_t bytes = claim_whole_sm(device, bytes_beside_ring(weights, args->rows) + stages * weights.stage_bytes());
     launch(device, "linear", device->hopper.linear ? few_rows<hopper> : few_rows<portable>,
            {dim3(device->properties.multiProcessorCount), THREADS, bytes}, p);
 }

@@ -4,6 +4,7 @@
 #include "kernels/cuda/device.cuh"
 
 constexpr int THREADS = 512, BLOCKS_PER_SM = 4, READS_IN_FLIGHT = 4;
+constexpr int KERNEL_COPY_WORDS = 1024;
 
 template <typename T>
 static __global__ void fill_random(T *to, size_t count, uint64_t seed, float low, float high)
@@ -25,6 +26,24 @@ static __global__ void read_all(uint32_t *sink, const uint4 *memory, size_t coun
         }
     if (__any_sync(ALL_LANES, bits == 1) && sink)
         *sink = bits;
+}
+
+static __global__ void copy_words(uint32_t *to, const uint32_t *from)
+{
+    to[threadIdx.x] = from[threadIdx.x];
+}
+
+bool download_by_kernel(struct device *device, void *to, const void *from, size_t bytes)
+{
+    cudaPointerAttributes host;
+    int words = bytes / sizeof(uint32_t);
+    if (!bytes || bytes > KERNEL_COPY_WORDS * sizeof(uint32_t) ||
+        ((size_t)to | (size_t)from | bytes) % sizeof(uint32_t) || cudaPointerGetAttributes(&host, to) != cudaSuccess ||
+        host.type != cudaMemoryTypeHost)
+        return false;
+    launch_alone(device, "copying from the GPU", copy_words, {1, words}, (uint32_t *)host.devicePointer,
+                 (const uint32_t *)from);
+    return true;
 }
 
 static launch_shape whole_device(const struct device *device)

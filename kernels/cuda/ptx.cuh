@@ -181,17 +181,69 @@ DEVICE void barrier_expect(uint64_t *barrier, int bytes)
                : "memory");
 }
 
-DEVICE void copy_bulk(void *to, const void *from, int bytes, uint64_t *barrier)
+/* How readily L2 gives up what a copy reads. Weights leave first, so that activations, norms and code stay. */
+DEVICE uint64_t read_once()
 {
-    HOPPER_ASM("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(to)),
-               "l"(from), "r"(bytes), "r"(shared_address(barrier))
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE uint64_t read_again()
+{
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE void copy_bulk(void *to, const void *from, int bytes, uint64_t *barrier, uint64_t policy = read_again())
+{
+    HOPPER_ASM("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
                : "memory");
 }
 
-DEVICE void prefetch_bulk_to_l2(const void *from, int bytes)
+DEVICE void prefetch_bulk_to_l2(const void *from, int bytes, uint64_t policy)
 {
-    HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    HOPPER_ASM("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
+}
+
+/* `map` is a CUtensorMap of three dimensions. The box starts at (column, row, 0). */
+DEVICE void copy_box(void *to, const void *map, int column, int row, uint64_t *barrier, uint64_t policy)
+{
+    HOPPER_ASM("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+               "l"(map), "r"(column), "r"(row), "r"(0), "r"(shared_address(barrier)), "l"(policy)
+               : "memory");
+}
+
+DEVICE void prefetch_map(const void *map)
+{
+    HOPPER_ASM("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+/* __syncthreads() for all the blocks of a cluster. */
+DEVICE void sync_cluster()
+{
+    HOPPER_ASM("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/* A block may not end while another reads its shared memory. This waits for no stores. */
+DEVICE void outlast_cluster_reads()
+{
+    HOPPER_ASM("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/* From the same place in the shared memory of one of the cluster's blocks. */
+DEVICE float4 load_from_cluster(const float *place, int block)
+{
+    float4 x = {};
+    HOPPER_ASM("{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5;\n"
+               "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there]; }"
+               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+               : "r"(shared_address(place)), "r"(block));
+    return x;
 }
 
 /* True in one lane of a whole warp. Unlike a test of the lane's index, it lets the compiler use uniform registers. */
@@ -251,9 +303,10 @@ DEVICE void wgmma_pin(float (&c)[N][4])
 #define ACCUMULATORS_16(c, n)                                                                                          \
     ACCUMULATORS_4(c, n), ACCUMULATORS_4(c, n + 1), ACCUMULATORS_4(c, n + 2), ACCUMULATORS_4(c, n + 3)
 #define ACCUMULATORS_32(c, n) ACCUMULATORS_16(c, n), ACCUMULATORS_16(c, n + 4)
+#define OPERANDS_0_TO_7 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define OPERANDS_0_TO_15 OPERANDS_0_TO_7 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define OPERANDS_0_TO_31                                                                                               \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "   \
-    "%24, %25, %26, %27, %28, %29, %30, %31"
+    OPERANDS_0_TO_15 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define OPERANDS_32_TO_63                                                                                              \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, "   \
     "%54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -263,17 +316,31 @@ DEVICE void wgmma_pin(float (&c)[N][4])
     "%107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, "     \
     "%125, %126, %127"
 
-/* c[64, 64] = a[64, 16] * b[64, 16]^T, plus c if `accumulate`. Each of four warps holds 16 rows, as mma() would. */
-DEVICE void wgmma_dot(float (&c)[8][4], uint64_t a, uint64_t b, bool accumulate)
+/* c[64, 8 * N] = a[64, 16] * b[8 * N, 16]^T, plus c if `accumulate`. Each of four warps holds 16 rows, as mma() would.
+ */
+template <int N>
+DEVICE void wgmma_dot(float (&c)[N][4], uint64_t a, uint64_t b, bool accumulate)
 {
-    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %34, 0;\n"
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS_0_TO_31
-               "}, %32, %33, keep, 1, 1, 0, 0; }"
-               : ACCUMULATORS_32(c, 0)
-               : "l"(a), "l"(b), "r"((int)accumulate));
+#define WGMMA_DOT(columns, sums, a_and_b, flag, ...)                                                                   \
+    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " flag ", 0;\n"                                                   \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" sums "}, " a_and_b                   \
+               ", keep, 1, 1, 0, 0; }"                                                                                 \
+               : __VA_ARGS__                                                                                           \
+               : "l"(a), "l"(b), "r"((int)accumulate))
+    static_assert(N == 2 || N == 4 || N == 8 || N == 16);
+    if constexpr (N == 2)
+        WGMMA_DOT(16, OPERANDS_0_TO_7, "%8, %9", "%10", ACCUMULATORS_4(c, 0), ACCUMULATORS_4(c, 1));
+    else if constexpr (N == 4)
+        WGMMA_DOT(32, OPERANDS_0_TO_15, "%16, %17", "%18", ACCUMULATORS_16(c, 0));
+    else if constexpr (N == 8)
+        WGMMA_DOT(64, OPERANDS_0_TO_31, "%32, %33", "%34", ACCUMULATORS_32(c, 0));
+    else
+        WGMMA_DOT(128, OPERANDS_0_TO_31 ", " OPERANDS_32_TO_63, "%64, %65", "%66", ACCUMULATORS_32(c, 0),
+                  ACCUMULATORS_32(c, 8));
+#undef WGMMA_DOT
 }
 
-/* The same with a in registers. */
+/* The same for 64 columns, with a in registers. */
 DEVICE void wgmma_dot(float (&c)[8][4], uint4 a, uint64_t b, bool accumulate)
 {
     HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %37, 0;\n"

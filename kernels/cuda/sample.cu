@@ -13,6 +13,7 @@
 
 constexpr int GROUP = 256, SURVEY_THREADS = 256;
 constexpr int THREADS = 512, SHORTLIST = 2048;
+constexpr int STRIPES = 128, STRIPE_LANES = THREADS / STRIPES;
 constexpr float MASS_UNIT = 0x1p40F; /* masses are integers, so their sum does not depend on the shortlist's order */
 
 struct __align__(16) group_survey
@@ -51,14 +52,14 @@ struct penalised_row {
         history = penalised ? s.step.history + (size_t)s.step.segments[row].slot * count : NULL;
     }
 
-    __device__ candidate penalise(float logit, int token) const
+    __device__ candidate adjust(float logit, int token) const
     {
         return {history && isfinite(logit) ? sampling_penalise(&settings, logit, history[token]) : logit, token};
     }
 
     __device__ candidate operator[](int token) const
     {
-        return penalise(logits[token], token);
+        return adjust(logits[token], token);
     }
 };
 
@@ -73,10 +74,14 @@ struct ruled_row : penalised_row {
     {
     }
 
+    __device__ candidate adjust(float logit, int token) const
+    {
+        return penalised_row::adjust(isfinite(logit) ? rule_apply(&book, rule, token, logit) : INFINITY, token);
+    }
+
     __device__ candidate operator[](int token) const
     {
-        float logit = logits[token];
-        return penalise(isfinite(logit) ? rule_apply(&book, rule, token, logit) : INFINITY, token);
+        return adjust(logits[token], token);
     }
 };
 
@@ -132,8 +137,14 @@ template <typename Row>
 DEVICE void read_group(candidate (&read)[GROUP / WARP], const Row &row, int group)
 {
 #pragma unroll
-    for (int i = 0; i < GROUP / WARP; i++)
-        read[i] = row[min(group * GROUP + i * WARP + lane_index(), row.count - 1)];
+    for (int i = 0; i < GROUP / WARP; i++) {
+        int token = min(group * GROUP + i * WARP + lane_index(), row.count - 1);
+        read[i] = {row.logits[token], token};
+    }
+    /* Apart, or each load would wait for the branches on the last. */
+#pragma unroll
+    for (candidate &c : read)
+        c = row.adjust(c.logit, c.token);
 }
 
 DEVICE bool is_repeat(const candidate &c, int group, int i)
@@ -176,13 +187,34 @@ static __global__ void __launch_bounds__(SURVEY_THREADS) survey(const __grid_con
         s.surveys[blockIdx.y * s.groups + group] = {peak, mass, ranked_value(best), ranked_token(best)};
 }
 
-/* A floor that keeps the k largest and their equals, found one bit at a time. If fewer than k are finite it may be
+/* Deals the list into stripes, and ranks the largest of each. The k-th is a floor that keeps at least the k largest. */
+template <typename List>
+DEVICE float floor_of_stripes(const List &list, int k)
+{
+    __shared__ float tops[STRIPES];
+    int stripe = threadIdx.x / STRIPE_LANES, lane = threadIdx.x % STRIPE_LANES, as_large = 0;
+    float top = -INFINITY;
+    for (int i = stripe + lane * STRIPES; i < list.count; i += THREADS)
+        top = fmaxf(top, list[i].logit);
+    top = warp_max<STRIPE_LANES>(top);
+    if (lane == 0)
+        tops[stripe] = top;
+    __syncthreads();
+#pragma unroll 8
+    for (int other = lane; other < STRIPES; other += STRIPE_LANES)
+        as_large += tops[other] >= top;
+    return block_max<THREADS>(warp_sum<STRIPE_LANES>(as_large) >= k ? top : -INFINITY);
+}
+
+/* A floor that keeps just the k largest and their equals, found one bit at a time. If fewer than k are finite it may be
  * NaN, which fmaxf() passes over. */
 template <typename List>
 DEVICE float floor_of_top(const List &list, int k)
 {
     if (k <= 0 || k >= list.count)
         return -INFINITY;
+    if (list.count <= STRIPES)
+        return floor_of_stripes(list, k);
     uint32_t order = 0;
     for (uint32_t bit = SIGN_BIT; bit; bit >>= 1) {
         float trial = value_of_order(order | bit);
@@ -276,8 +308,9 @@ DEVICE int draw_above_floor(shortlist &list, const Row &row, const peak_row &pea
     bool greedy = settings.temperature == 0;
     float floor = d.largest;
     if (!greedy)
-        floor =
-            fmaxf(floor + __fmul_rn(settings.temperature, logf(settings.min_p)), floor_of_top(peaks, settings.top_k));
+        floor = fmaxf(floor + __fmul_rn(settings.temperature, logf(settings.min_p)),
+                      0 < settings.top_k && settings.top_k <= STRIPES / 2 ? floor_of_stripes(peaks, settings.top_k)
+                                                                          : floor_of_top(peaks, settings.top_k));
     if (Row::STRIKES_OUT)
         floor = fmaxf(floor, -FLT_MAX); /* or those struck out would flood the shortlist */
 

@@ -9,6 +9,7 @@
 constexpr int PAGES = 4, ROWS = PAGES * TILE_ROWS;
 constexpr int IN_COLUMNS = 2048, OUT_COLUMNS = 512;
 constexpr int MATRIX_ROWS = OUT_COLUMNS, MATRIX_COLUMNS = ROWS * IN_COLUMNS / MATRIX_ROWS;
+constexpr int FEW_ROWS = 2, BATCH_ROWS = 11 * FEW_ROWS;
 constexpr double TOLERANCE = 0.01; /* relative RMS: a few roundings to BF16 */
 
 struct layout {
@@ -38,16 +39,29 @@ static struct batch batch_of(fixture *f)
     return batch;
 }
 
-static void run_linear(struct device *device, fixture *f)
+static void multiply_rows(struct device *device, fixture *f, int first_row, int rows)
 {
     struct matrix weight = {MATRIX_ROWS, MATRIX_COLUMNS, 1, {{f->inputs, FORMAT_BF16, MATRIX_ROWS}}};
     struct linear_args args = {};
-    args.out = f->out;
+    args.out = f->out + first_row * OUT_COLUMNS;
     args.out_stride = OUT_COLUMNS;
-    args.in = f->inputs + VECTOR;
-    args.rows = 3;
+    args.in = f->inputs + VECTOR + first_row * MATRIX_COLUMNS;
+    args.rows = rows;
     args.weight = &weight;
     cuda_linear(device, &args);
+}
+
+static void run_linear(struct device *device, fixture *f)
+{
+    multiply_rows(device, f, 0, FEW_ROWS);
+}
+
+/* Its portable counterpart is cuBLAS, which is slow to load. The few-row kernel stands in. */
+static void run_batch_linear(struct device *device, fixture *f)
+{
+    int at_once = device->hopper.batch_linear ? BATCH_ROWS : FEW_ROWS;
+    for (int row = 0; row < BATCH_ROWS; row += at_once)
+        multiply_rows(device, f, row, at_once);
 }
 
 static void run_deltanet(struct device *device, fixture *f)
@@ -124,6 +138,7 @@ void enable_hopper_kernels(struct device *device, char warning[DEVICE_MESSAGE_BY
         void (*run)(struct device *, fixture *);
     } kernels[] = {
         {"linear", &device->hopper.linear, run_linear},
+        {"batched linear", &device->hopper.batch_linear, run_batch_linear},
         {"DeltaNet", &device->hopper.deltanet, run_deltanet},
         {"attention", &device->hopper.attention, run_attention},
     };

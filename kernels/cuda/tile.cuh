@@ -88,6 +88,12 @@ DEVICE int fragment_column(int n, int i)
     return 8 * n + lane_index() % 4 * 2 + i % 2;
 }
 
+/* Of a left operand. */
+DEVICE uint4 transpose_square(uint4 a)
+{
+    return {transpose_matrix(a.x), transpose_matrix(a.z), transpose_matrix(a.y), transpose_matrix(a.w)};
+}
+
 /* Square number `square` of c += a * b, for 16 x 16 operands. */
 template <typename T = bf16, int N>
 DEVICE void multiply(float (&c)[N][4], int square, uint4 a, uint4 b)

@@ -105,7 +105,7 @@ static void check_rows(struct stage *stage, const struct linear_shape *shape, st
 
 void check_linear(struct stage *stage, const struct kernel_case *self)
 {
-    static const int row_counts[] = {1, 2, 3, 4, 8, 9, 16, 17, 32, 130};
+    static const int row_counts[] = {1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 65, 128, 130};
     const struct linear_shape *shape = self->shape;
     struct matrix matrix = matrix_random(stage, matrix_rows(shape), shape->columns, shape->mixed_formats);
     struct matrix tiny = matrix_random(stage, 3, STRIDE_MULTIPLE, false);
@@ -114,7 +114,7 @@ void check_linear(struct stage *stage, const struct kernel_case *self)
     struct linear_args args = {.weight = &matrix, .epilogue = shape->epilogue, .norm.epsilon = 1e-6F};
     if (shape->prologue != PROLOGUE_NONE)
         args.norm.weight = table_random(stage, FORMAT_F32, 1, shape->columns, SEED_NORM, 2).data;
-    for (int i = 0; i < LENGTH(row_counts); i++) {
+    for (int i = 0; i < LENGTH(row_counts) && (!shape->max_rows || row_counts[i] <= shape->max_rows); i++) {
         args.rows = row_counts[i];
         args.next = hints[i % LENGTH(hints)];
         check_rows(stage, shape, args);

@@ -4,7 +4,7 @@
 
 /* clang-format off */
 #define LINEAR(outputs, columns, prologue, epilogue) \
-    &(const struct linear_shape){outputs, columns, PROLOGUE_##prologue, EPILOGUE_##epilogue, false}
+    &(const struct linear_shape){outputs, columns, PROLOGUE_##prologue, EPILOGUE_##epilogue, false, 0}
 #define DELTANET(key_heads, value_heads, gate, pattern, ...) \
     check_deltanet, &(const struct script){value_heads, key_heads, GATE_##gate, INPUT_##pattern, {__VA_ARGS__}}
 #define ATTENTION(query_heads, kv_heads, pattern, ...) \
@@ -54,7 +54,13 @@ const struct kernel_case kernel_cases[] = {
     {"linear/no-input", CASE_SMALL, check_linear, LINEAR(203, 128, NO_INPUT, LOGITS)},
     {"linear/no-sum", CASE_SMALL, check_linear, LINEAR(128, 128, NO_SUM, LOGITS)},
     {"linear/swiglu", CASE_SMALL, check_linear, LINEAR(264, 128, FULL, SWIGLU)},
-    {"linear/deep", CASE_SMALL, check_linear, LINEAR(40, 9216, NONE, NONE)},
+    /* With more rows cuBLAS would split the columns, in a kernel of its own that racecheck finds fault with. */
+    {"linear/deep-few-rows", CASE_SMALL, check_linear,
+     &(const struct linear_shape){40, 9216, PROLOGUE_NONE, EPILOGUE_NONE, .max_rows = 2}},
+    {"linear/tall-few-rows", CASE_SMALL, check_linear,
+     &(const struct linear_shape){5000, 128, PROLOGUE_FULL, EPILOGUE_SWIGLU, .max_rows = 2}},
+    {"linear/deep", CASE_LARGE, check_linear, LINEAR(40, 9216, NONE, NONE)},
+    {"linear/ragged-logits", CASE_SMALL, check_linear, LINEAR(1064, 448, NONE, LOGITS)},
     {"linear/mixed-formats", CASE_SMALL, check_linear,
      &(const struct linear_shape){200, 136, PROLOGUE_FULL, EPILOGUE_SWIGLU, .mixed_formats = true}},
     {"linear/1030x1024", CASE_LARGE, check_linear, LINEAR(1030, 1024, NONE, NONE)},
@@ -64,6 +70,7 @@ const struct kernel_case kernel_cases[] = {
     {"linear/12352x2560-norm", CASE_LARGE, check_linear, LINEAR(12352, 2560, FULL, NONE)},
     {"linear/9216x2560-swiglu", CASE_LARGE, check_linear, LINEAR(9216, 2560, FULL, SWIGLU)},
     {"linear/2560x9216", CASE_LARGE, check_linear, LINEAR(2560, 9216, NONE, NONE)},
+    {"linear/20008x256-swiglu", CASE_LARGE, check_linear, LINEAR(20008, 256, FULL, SWIGLU)},
     {"linear/1030x17408", CASE_LARGE, check_linear, LINEAR(1030, 17408, NONE, NONE)},
     {"linear/520x5120-swiglu", CASE_LARGE, check_linear, LINEAR(520, 5120, NO_RESIDUAL, SWIGLU)},
     {"linear/264x8192-norm", CASE_LARGE, check_linear, LINEAR(264, 8192, FULL, NONE)},

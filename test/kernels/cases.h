@@ -42,6 +42,7 @@ struct linear_shape {
     enum prologue prologue;
     enum epilogue epilogue;
     bool mixed_formats;
+    int max_rows; /* of the input; 0 for any */
 };
 
 void check_linear(struct stage *stage, const struct kernel_case *self);

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times FreeToken 0.1.2 on the workloads of `deltad bench`, by the same method: random weights, no HTTP, no cache hits.
 
-It samples greedily and keeps no prefix cache, which is its fastest way. Prints a line of JSON for each workload.
+It samples greedily and keeps no prefix cache. Prints a line of JSON for each workload.
 Needs a GPU, and `pip install freetoken==0.1.2`.
 """
 

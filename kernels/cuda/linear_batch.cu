@@ -263,14 +263,6 @@ static CUtensorMap map_of(struct device *device, const void *data, int layers, i
     return map;
 }
 
-static cut cut_of(struct device *device, const struct matrix *matrix, int rows)
-{
-    cut c = plan_cut(device, matrix, rows);
-    if (c.splits)
-        c.map = map_of(device, matrix->parts[0].data, 2, c.pairs, matrix->columns, c.band_pairs);
-    return c;
-}
-
 bool batch_rows_fit(const struct device *device, const struct linear_args *args)
 {
     return device->hopper.batch_linear && args->rows <= MAX_ROWS && plan_cut(device, args->weight, args->rows).splits;
@@ -279,7 +271,9 @@ bool batch_rows_fit(const struct device *device, const struct linear_args *args)
 void batch_rows_linear(struct device *device, const struct linear_args *args)
 {
     int rows = padded_rows(args->rows);
-    cut weights = cut_of(device, args->weight, args->rows);
+    cut weights = plan_cut(device, args->weight, args->rows);
+    weights.map =
+        map_of(device, args->weight->parts[0].data, 2, weights.pairs, args->weight->columns, weights.band_pairs);
     int stage_bytes = weights.step_bytes() + rows * STEP_BYTES;
     int stages = min(RING_BYTES / stage_bytes, MAX_STAGES);
     int window_bytes = device->bytes_in_flight * 7 / 5; /* a box's short rows take longer than whole ones */

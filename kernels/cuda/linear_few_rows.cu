@@ -1,12 +1,12 @@
-/* linear for up to 8 rows, with its prologue and epilogue: bound by reading the weights once.
+/* linear for up to 8 rows, with its epilogue and, for the fewest, its prologue: bound by reading the weights once.
  *
  * Each SM gets one block and an equal share of the matrix's rows, in bands of 8. One warp streams the bands, a unit of
  * columns at a time, into a ring in shared memory. Eight warps share out each unit's columns and multiply them by the
  * input, which the block holds whole.
  *
  * The streaming warp keeps the memory bus busy between kernels. It needs no input, so it fills the ring while the
- * kernel before ends and the prologue runs. After its last unit it asks L2 for the start of the next matrix. The warps
- * add up their sums only once for a group of bands, so that they soon catch up with a full ring. */
+ * kernel before ends and the prologue runs. On Hopper it then asks L2 for the start of a large next matrix. The
+ * warps add up their sums only once for a group of bands, so that they soon catch up with a full ring. */
 #include "kernels/cuda/linear.cuh"
 
 constexpr int WARPS = 8, CONSUMERS = WARPS * WARP, THREADS = CONSUMERS + WARP;
@@ -16,7 +16,7 @@ constexpr int STEP_COLUMNS = 128, STEP_BYTES = STEP_COLUMNS * sizeof(bf16); /* t
 constexpr int ROW_PADDING = 16;                         /* bytes; it puts neighbouring rows in different banks */
 constexpr int UNIT_STEPS = 10, PORTABLE_UNIT_STEPS = 5; /* at most */
 constexpr int GROUP_BANDS = 8, GROUP_ROWS = GROUP_BANDS * BAND_ROWS;
-constexpr int MIN_STAGES = 3, MAX_STAGES = 16, RING_BYTES = 132 << 10;
+constexpr int MIN_WINDOW = 2, MIN_STAGES = 3, MAX_STAGES = 16, RING_BYTES = 132 << 10;
 constexpr int NEXT_BYTES = 32 << 10;                          /* that a block prefetches of the next matrix */
 constexpr int HELD = FEW_ROWS_NORM_COLUMNS / (4 * CONSUMERS); /* float4s of the prologue in a thread */
 
@@ -378,7 +378,7 @@ void few_rows_linear(struct device *device, const struct linear_args *args)
         .columns = args->weight->columns,
         .out_stride = args->out_stride,
         .stages = stages,
-        .window = min(device->bytes_in_flight / weights.stage_bytes(), stages),
+        .window = min(max(device->bytes_in_flight / weights.stage_bytes(), MIN_WINDOW), stages),
         .has_next = has_next,
     };
     size_t bytes = claim_whole_sm(device, bytes_beside_ring(weights, args->rows) + stages * weights.stage_bytes());

@@ -1,5 +1,4 @@
-/* Whole-buffer kernels: seeded values, and the read that measures bandwidth. Both stride a grid sized from the device.
- */
+/* Kernels over whole buffers: seeded values, the read that measures bandwidth, and small copies to the host. */
 #include "kernels/cuda/arithmetic.cuh"
 #include "kernels/cuda/device.cuh"
 

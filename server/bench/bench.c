@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "engine/base/memory.h"
@@ -72,13 +73,15 @@ struct turn {
     int skipped;
 };
 
-static bool prepare(struct turn *turn, const struct bench_options *options, struct error *err)
+static bool prepare(struct turn *turn, const struct bench_options *options, double *best_read_rate, struct error *err)
 {
     turn->engine = options->engine;
     turn->engine.dummy_weights = true;
     *(access(turn->model, F_OK) == 0 ? &turn->engine.folder : &turn->engine.shape) = turn->model;
     if (!limits_measure_decode(&turn->decode_limit, &turn->engine, err))
         return false;
+    /* A card that is still hot from the last model reads more slowly, which would lower the limit. */
+    turn->decode_limit.read_rate = *best_read_rate = MAX(*best_read_rate, turn->decode_limit.read_rate);
 
     turn->engine.device = turn->decode_limit.device;
     const struct standard_set *standard = turn->engine.device == DEVICE_CPU ? &CPU_SET : &GPU_SET;
@@ -135,9 +138,11 @@ static bool run_models(const struct bench_options *options, struct error *err)
     struct report report = report_begin(options->json);
     bool ok = true;
     int skipped = 0;
+    double best_read_rate = 0;
     for (size_t i = 0; ok && i < options->models.count; i++) {
         struct turn turn = {.model = options->models.items[i]};
-        ok = prepare(&turn, options, err) && measure_prefill_limits(&turn, err) && run_engine(&turn, &report, err);
+        ok = prepare(&turn, options, &best_read_rate, err) && measure_prefill_limits(&turn, err) &&
+             run_engine(&turn, &report, err);
         skipped += turn.skipped;
     }
     report_end(&report);

@@ -63,6 +63,7 @@ const struct kernel_case kernel_cases[] = {
     {"linear/ragged-logits", CASE_SMALL, check_linear, LINEAR(1064, 448, NONE, LOGITS)},
     {"linear/mixed-formats", CASE_SMALL, check_linear,
      &(const struct linear_shape){200, 136, PROLOGUE_FULL, EPILOGUE_SWIGLU, .mixed_formats = true}},
+    {"linear/16480x1024-norm", CASE_LARGE, check_linear, LINEAR(16480, 1024, FULL, NONE)},
     {"linear/1030x1024", CASE_LARGE, check_linear, LINEAR(1030, 1024, NONE, NONE)},
     {"linear/1030x2560-norm", CASE_LARGE, check_linear, LINEAR(1030, 2560, FULL, NONE)},
     {"linear/1032x136-swiglu", CASE_LARGE, check_linear, LINEAR(1032, 136, NONE, SWIGLU)},

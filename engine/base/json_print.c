@@ -115,13 +115,13 @@ static void print_escape(struct buffer *out, char byte)
 
 void json_print_characters(struct buffer *out, const char *bytes, size_t length)
 {
-    for (const char *end = bytes + length; bytes < end;) {
-        const char *plain = bytes;
-        while (bytes < end && !needs_escape(*bytes))
-            bytes++;
-        utf8_append_repaired(out, plain, (size_t)(bytes - plain));
-        if (bytes < end)
-            print_escape(out, *bytes++);
+    for (size_t at = 0; at < length;) {
+        size_t plain = at;
+        while (at < length && !needs_escape(bytes[at]))
+            at++;
+        utf8_append_repaired(out, bytes + plain, at - plain);
+        if (at < length)
+            print_escape(out, bytes[at++]);
     }
 }
 

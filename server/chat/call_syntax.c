@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "engine/base/json.h"
+
 enum { MAX_SPACE_BYTES = 64 }; /* between tags; it bounds what is read again as the text grows */
 
 static enum match at_end(const struct call_scan *scan)
@@ -44,7 +46,7 @@ bool call_name_is_valid(const char *name)
     size_t length = 0;
     while (is_name_byte(name[length]))
         length++;
-    return length && length <= CALL_MAX_NAME_BYTES && !name[length];
+    return length && length <= CALL_MAX_NAME_BYTES && !name[length] && !strstr(name, JSON_HELD_NUL);
 }
 
 static enum match named_tag(struct call_scan *scan, const char *opening)

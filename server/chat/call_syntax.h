@@ -25,7 +25,7 @@ struct call_scan {
     char name[CALL_MAX_NAME_BYTES + 1]; /* of the last function or parameter matched */
 };
 
-/* Whether a tag can carry it. */
+/* Whether a tag can carry it. It is held as in engine/base/json.h. */
 bool call_name_is_valid(const char *name);
 
 /* From CALL_OPEN to the end of the function's tag. */

@@ -1,12 +1,12 @@
 /* A word is a linked list of symbols, and a tournament tree over its positions finds the next merge: the lowest rank,
- * then the leftmost. Merges of one rank run left to right, so a long word stays in the processor's cache. */
+ * then the leftmost. A long word is merged in windows that fit the processor's cache. */
 #include "engine/tokenizer/bpe.h"
 
 #include <stdlib.h>
 
 #include "engine/base/memory.h"
 
-enum { NO_RANK = 0, POSITION_BITS = 32 };
+enum { NO_RANK = 0, POSITION_BITS = 32, WINDOW_BYTES = 4096, MARGIN_BYTES = 384 };
 
 /* A node of the tree holds rank << POSITION_BITS | position, or this. */
 #define NO_CANDIDATE UINT64_MAX
@@ -103,14 +103,50 @@ static void start_word(const struct bpe *bpe, struct bpe_workspace *workspace, c
         offer_merge(bpe, workspace, i);
 }
 
-void bpe_encode(const struct bpe *bpe, struct bpe_workspace *workspace, const char *word, int32_t length,
-                struct token_list *tokens)
+static void merge_all(const struct bpe *bpe, struct bpe_workspace *workspace, const char *word, int32_t length)
 {
     start_word(bpe, workspace, word, length);
     while (workspace->tree[1] != NO_CANDIDATE)
         apply_merge(bpe, workspace, (int32_t)(workspace->tree[1] & UINT32_MAX));
-    for (int32_t at = 0; at < length; at = workspace->symbols[at].next)
+}
+
+/* Appends the tokens that start before `end`, and returns where the last of them does. */
+static int32_t take_tokens(const struct bpe_workspace *workspace, int32_t end, struct token_list *tokens)
+{
+    int32_t last = 0;
+    for (int32_t at = 0; at < end; at = workspace->symbols[at].next) {
         token_list_append(tokens, workspace->symbols[at].id);
+        last = at;
+    }
+    return last;
+}
+
+/* Each window starts with the last token that was taken from the one before. If it arrives at that token again, the two
+ * join exactly: a merge across the joint would have been made within the window too. If not, this gives false. */
+static bool encode_in_windows(const struct bpe *bpe, struct bpe_workspace *workspace, const char *word, int32_t length,
+                              struct token_list *tokens)
+{
+    for (int32_t start = 0;;) {
+        bool is_last = length - start <= WINDOW_BYTES;
+        merge_all(bpe, workspace, word + start, is_last ? length - start : WINDOW_BYTES);
+        if (start && workspace->symbols[0].id != tokens->ids[--tokens->count])
+            return false;
+        int32_t advance = take_tokens(workspace, is_last ? length - start : WINDOW_BYTES - MARGIN_BYTES, tokens);
+        if (is_last || !advance)
+            return is_last;
+        start += advance;
+    }
+}
+
+void bpe_encode(const struct bpe *bpe, struct bpe_workspace *workspace, const char *word, int32_t length,
+                struct token_list *tokens)
+{
+    size_t before = tokens->count;
+    if (encode_in_windows(bpe, workspace, word, length, tokens))
+        return;
+    tokens->count = before;
+    merge_all(bpe, workspace, word, length);
+    take_tokens(workspace, length, tokens);
 }
 
 void bpe_workspace_free(struct bpe_workspace *workspace)

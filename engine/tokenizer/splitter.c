@@ -2,12 +2,16 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
+#include <sys/param.h>
 
 #include "engine/base/buffer.h"
 #include "engine/base/memory.h"
 
 /* Unicode's White_Space, which is what a tokenizer's pattern means by \s. PCRE2's own \s also takes U+180E. */
 #define WHITE_SPACE "\\t-\\r\\x{85}\\p{Z}"
+
+/* One match may run over the whole text and back, more than once. */
+enum { BASE_MATCH_STEPS = 10 * 1000 * 1000, MATCH_STEPS_PER_BYTE = 8 };
 
 struct splitter {
     pcre2_code *code;
@@ -66,16 +70,21 @@ bool splitter_run(const struct splitter *splitter, const char *text, size_t leng
                   void *context, struct error *err)
 {
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    pcre2_match_context *limits = pcre2_match_context_create(NULL);
+    if (!match || !limits)
+        memory_exhausted();
+    pcre2_set_match_limit(limits, (uint32_t)MIN(BASE_MATCH_STEPS + MATCH_STEPS_PER_BYTE * length, UINT32_MAX));
     size_t at = 0;
     int status;
     while ((status = pcre2_match(splitter->code, (PCRE2_SPTR)text, length, at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY,
-                                 match, NULL)) >= 0) {
+                                 match, limits)) >= 0) {
         const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(match);
         if (bounds[0] > at)
             visit(context, text + at, bounds[0] - at);
         visit(context, text + bounds[0], bounds[1] - bounds[0]);
         at = bounds[1];
     }
+    pcre2_match_context_free(limits);
     pcre2_match_data_free(match);
 
     if (status != PCRE2_ERROR_NOMATCH) {

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import unicodedata
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,33 @@ def test_random_strings_equal_the_reference(folder):
         )
 
     assert_equal_to_reference(folder, ["".join(piece() for _ in range(rng.randint(1, 20))) for _ in range(5000)])
+
+
+def test_long_random_words_equal_the_reference(folder):
+    rng = random.Random(0)
+    alphabets = ["ab", "etaoinshr", "  \t", "=-", "的一是不了人"]
+    assert_equal_to_reference(
+        folder, ["".join(rng.choices(each, k=rng.randrange(4000, 40_000))) for each in alphabets * 4]
+    )
+
+
+def test_a_word_whose_end_decides_all_its_tokens_equals_the_reference(tmp_path):
+    """Each pair of neighbours merges before the pair to its left, so the word pairs up from its far end."""
+    definition = read_definition()
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    word = "".join(chr(0x4E00 + i) for i in range(3001))
+    letters = [spell(character)[0][0] for character in word]
+    merges = [*sorted({(letter[0], letter[1]) for letter in letters}), *((letter[:2], letter[2]) for letter in letters)]
+    merges += reversed(list(pairwise(letters)))
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in merges]
+    definition["model"].update(vocab={token: index for index, token in enumerate(tokens)}, merges=merges)
+    definition["added_tokens"] = []
+    assert_equal_to_reference(write_definition(tmp_path, definition), [word, word[:-1]])
+
+
+def test_white_space_as_long_as_the_largest_body_is_split():
+    text = " " * (16 << 20)
+    assert encode(TEST_MODEL, [text])[0][1] == text
 
 
 def test_every_character_equals_the_reference(published):

@@ -56,7 +56,7 @@ const struct setting engine_settings[] = {
      .help = "compute every prompt from its start"},
     {"enforce-eager", NULL, setting_switch, FIELD(enforce_eager), .help = "launch kernels one by one, without graphs"},
     {"portable-kernels", NULL, setting_switch, FIELD(portable_kernels),
-     .help = "use no Hopper kernels on a GPU, and no AVX2 on a CPU"},
+     .help = "use no Hopper kernels on a GPU, and no AVX on a CPU"},
     {"step-timeout", "SECONDS", setting_number, FIELD(step_timeout), .minimum = 1e-6, .maximum = 1e6,
      .help = "a step that takes longer fails every request and ends the process"},
     {0},

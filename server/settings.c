@@ -115,7 +115,7 @@ static bool apply(const struct setting_group *group, const struct setting *setti
 {
     void *field = (char *)group->values + setting->offset;
     const char *earlier = setting->positional && setting->read == setting_text ? *(const char **)field : NULL;
-    if (earlier && strcmp(earlier, text) != 0)
+    if (earlier && text && strcmp(earlier, text) != 0)
         return error_set(err, ERROR_INVALID, "both '%s' and '%s' are given; name one %s", earlier, text,
                          setting->value);
     return setting->read(setting, text, field, err) || error_wrap(err, "--%s", setting->name);

@@ -141,7 +141,7 @@ static void cancel_all(void *context)
 static bool take_stop_token(struct generation *generation, int32_t token)
 {
     const struct job *job = generation->job;
-    if (token_list_has(&job->request.stop_tokens, token)) {
+    if (job->request.ignore_eos || !token_list_has(&job->generator->model->stop_tokens, token)) {
         generation->progress.stop_token = token;
         if (job->request.output.include_stop_str_in_output)
             output_parser_feed(generation->parser, token);

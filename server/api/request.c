@@ -199,7 +199,9 @@ bool request_refuse_extras(const cJSON *body, struct error *err)
         {"include_reasoning", "true"},
         {0},
     };
-    return field_refuse_unsupported(body, extras, err);
+    static const struct unsupported_field in_reasoning[] = {{"exclude", "false"}, {0}};
+    return field_refuse_unsupported(body, extras, err) &&
+           (field_refuse_unsupported(json_get(body, "reasoning"), in_reasoning, err) || error_wrap(err, "reasoning"));
 }
 
 static bool read_format(struct reply_form *form, const cJSON *format, struct error *err)

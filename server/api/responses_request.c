@@ -8,7 +8,8 @@
 #include "server/api/fields.h"
 #include "server/chat/call_syntax.h"
 
-static const struct unsupported_field unsupported[] = {{"background", "false"}, {"prompt", NULL}, {0}};
+static const struct unsupported_field unsupported[] = {
+    {"background", "false"}, {"prompt", NULL}, {"continue_final_message", "false"}, {0}};
 
 /* One turn of the model comes as several items. Reasoning or text after a finished answer begins another. */
 static struct message *assistant_turn(struct conversation *conversation, bool for_call)

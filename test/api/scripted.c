@@ -10,17 +10,20 @@
 #define CLOSE "⟧"
 #define BYTEWISE "¦"
 
-bool __real_engine_submit_together(struct engine *, const struct engine_request *, int, struct error *);
-bool __wrap_engine_submit_together(struct engine *engine, const struct engine_request *requests, int count,
-                                   struct error *err);
-struct served_model *__real_served_model_open(const struct served_model_options *, struct error *);
-struct served_model *__wrap_served_model_open(const struct served_model_options *options, struct error *err);
+typedef bool submitter(struct engine *, const struct engine_request *, int count, struct error *);
+typedef struct served_model *opener(const struct served_model_options *, struct error *);
+
+/* The linker's --wrap goes by these names. */
+submitter real_submit __asm__("__real_engine_submit_together");
+submitter scripted_submit __asm__("__wrap_engine_submit_together");
+opener real_open __asm__("__real_served_model_open");
+opener watched_open __asm__("__wrap_served_model_open");
 
 static const struct served_model *model;
 
-struct served_model *__wrap_served_model_open(const struct served_model_options *options, struct error *err)
+struct served_model *watched_open(const struct served_model_options *options, struct error *err)
 {
-    struct served_model *opened = __real_served_model_open(options, err);
+    struct served_model *opened = real_open(options, err);
     model = opened;
     return opened;
 }
@@ -70,8 +73,7 @@ static bool read_script(const struct engine_request *request, struct token_list 
 }
 
 /* To the engine, the script is the forced closing of a reasoning with no budget. */
-bool __wrap_engine_submit_together(struct engine *engine, const struct engine_request *requests, int count,
-                                   struct error *err)
+bool scripted_submit(struct engine *engine, const struct engine_request *requests, int count, struct error *err)
 {
     struct token_list script = {0};
     struct engine_request *copies = memory_copy(requests, count, sizeof *requests);
@@ -83,7 +85,7 @@ bool __wrap_engine_submit_together(struct engine *engine, const struct engine_re
                                                                  .end_token = model->stop_tokens.ids[0],
                                                                  .closing = script.ids,
                                                                  .closing_count = (int)script.count};
-    bool submitted = read && __real_engine_submit_together(engine, copies, count, err);
+    bool submitted = read && real_submit(engine, copies, count, err);
     free(copies);
     free(script.ids);
     return submitted;

@@ -72,8 +72,9 @@ def test_too_many_prompts_are_refused(daemon, fields, cause):
 
 
 @pytest.fixture(scope="module")
-def four_slots(device):
-    with Daemon(TEST_MODEL, *SMALL_CACHE, device=device) as started:
+def four_slots():
+    """On the CPU, where the heavy requests last long enough to be watched."""
+    with Daemon(TEST_MODEL, *SMALL_CACHE) as started:
         yield started
 
 

@@ -144,6 +144,7 @@ def test_requests_in_the_shapes_of_coding_agents_are_served(daemon):
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]: tools of type 'web_search'"),
         (RESPONSES, {"top_logprobs": 2}, "'top_logprobs'"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "'include'"),
+        (RESPONSES, {"reasoning": {"exclude": True}}, "reasoning: 'exclude'"),
         (RESPONSES, {"n": 2}, "'n'"),
         (ANTHROPIC, {"messages": []}, "'messages' must not be empty"),
         (ANTHROPIC, {"messages": [{"role": "tool"}]}, "messages[0]: 'role' must be one of"),

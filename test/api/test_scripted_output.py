@@ -38,6 +38,12 @@ def test_a_call_at_the_end_of_the_reasoning_is_made_and_counted(api, scripted, e
     assert scripted.metric("deltad:repaired_tool_calls_total") == before + 1
 
 
+def test_naming_the_end_of_the_turn_as_a_stop_token_changes_nothing(scripted):
+    stops = tokenize(scripted, prompt="<|im_end|>")
+    reply = Chat(scripted, streams=False).ask(script(call(count=1)), [EDIT], thinking=True, stop_token_ids=stops)
+    assert reply == Reply(calls=[("edit", {"count": 1})], finish="calls")
+
+
 def test_a_call_that_the_reasoning_only_quotes_is_not_made(api):
     reasoning = f"I could write {call(count=1)} but will not."
     assert api.ask(script(f"{reasoning}\n</think>\n\nDone"), [EDIT], thinking=True) == Reply(reasoning, "Done")

@@ -71,7 +71,7 @@ def test_a_forced_call_is_made_and_fits_its_schema(api, choice, tools, thinking)
 def test_a_tool_that_is_not_strict_is_forced_whatever_its_schema(api):
     schema = {**WEATHER["parameters"], "not": {"required": ["town"]}}
     request = {"history": "What is the weather in Oslo?", "tool_choice": api.choice("required")}
-    with pytest.raises(api.bad_request, match="'not'|\"not\""):
+    with pytest.raises(api.bad_request, match=r"\Wnot\W"):
         api.ask(tools=[{**WEATHER, "parameters": schema}], **request)
     assert api.ask(tools=[{**WEATHER, "parameters": schema, "strict": False}], **request).finish == "calls"
 

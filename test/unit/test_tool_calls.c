@@ -174,9 +174,9 @@ Test(tool_calls, random_markup_parses_alike_however_it_is_cut)
 {
     enum { TEXTS = 5000, PIECES = 14 };
     static const char *const pieces[] = {
-        OPEN("f"),
+        (OPEN("f")),
         CLOSE,
-        HI,
+        (HI),
         "<tool_call>",
         "</tool_call>",
         "</function>",

@@ -1,23 +1,20 @@
 /* The reply to POST /v1/responses: each part of the output is an item. A worker starts it; from then on it belongs to
- * the event thread. */
-#include <stdlib.h>
+ * the event thread. The reply's `head` is the start of a response object, with the members that never change, and the
+ * keys of its `notes` are the request's namespaces. */
 #include <string.h>
 
-#include "engine/base/memory.h"
-#include "server/api/errors.h"
+#include "server/api/item_reply.h"
 #include "server/api/json_writer.h"
 #include "server/api/responses_request.h"
-#include "server/api/routes.h"
-#include "server/api/sampling.h"
 
-struct item_form {
+struct item_kind {
     const char *type, *id_prefix;
     const char *content_type; /* NULL if the text stands in the item itself */
     const char *member;       /* that holds the text */
     const char *delta_event, *done_event;
 };
 
-static const struct item_form forms[] = {
+static const struct item_kind forms[] = {
     [OUTPUT_REASONING] = {"reasoning", "rs_", "reasoning_text", "text", "response.reasoning_text.delta",
                           "response.reasoning_text.done"},
     [OUTPUT_TEXT] = {"message", "msg_", "output_text", "text", "response.output_text.delta",
@@ -26,26 +23,14 @@ static const struct item_form forms[] = {
                      "response.function_call_arguments.done"},
 };
 
-static const struct item_form custom_call_form = {"custom_tool_call",
+static const struct item_kind custom_call_form = {"custom_tool_call",
                                                   "ctc_",
                                                   NULL,
                                                   "input",
                                                   "response.custom_tool_call_input.delta",
                                                   "response.custom_tool_call_input.done"};
 
-struct reply {
-    struct exchange *exchange;
-    bool stream, begun;
-    uint64_t id;        /* an item's is this plus its index */
-    struct buffer head; /* the start of a response object, with the members that never change */
-    cJSON *namespaces;  /* the names of the request's, as keys */
-    struct output_cursor cursor;
-    int64_t events_sent;
-    const char *event; /* the name of the one that is being written */
-    struct buffer out;
-};
-
-static const struct item_form *form_of(const struct output_part *part)
+static const struct item_kind *form_of(const struct output_part *part)
 {
     return part->custom ? &custom_call_form : &forms[part->kind];
 }
@@ -62,10 +47,10 @@ static void write_content(struct buffer *out, const char *key, const struct outp
     write_close(out, '}');
 }
 
-static void write_tool_name(struct reply *reply, const char *name)
+static void write_tool_name(struct item_reply *reply, const char *name)
 {
     const cJSON *space;
-    cJSON_ArrayForEach(space, reply->namespaces) {
+    cJSON_ArrayForEach(space, reply->notes) {
         size_t length = strlen(space->string);
         if (strncmp(name, space->string, length) == 0 && name[length] == *RESPONSES_NAMESPACE_JOINT) {
             write_text(&reply->out, "namespace", space->string);
@@ -77,11 +62,11 @@ static void write_tool_name(struct reply *reply, const char *name)
 }
 
 /* `status` is NULL for an item that is only starting, and so has nothing in it. */
-static void write_item(struct reply *reply, const char *key, const struct output_part *part, size_t index,
+static void write_item(struct item_reply *reply, const char *key, const struct output_part *part, size_t index,
                        const char *status)
 {
     struct buffer *out = &reply->out;
-    const struct item_form *form = form_of(part);
+    const struct item_kind *form = form_of(part);
     write_open(out, key, '{');
     write_id(out, "id", form->id_prefix, reply->id + index);
     write_text(out, "type", form->type);
@@ -126,13 +111,13 @@ static void write_usage(struct buffer *out, const struct usage *usage)
     write_close(out, '}');
 }
 
-static void open_response(struct reply *reply, const char *key, const char *status)
+static void open_response(struct item_reply *reply, const char *key, const char *status)
 {
     write_literal(&reply->out, key, reply->head.data);
     write_text(&reply->out, "status", status);
 }
 
-static void write_final_response(struct reply *reply, const char *key, const struct generation_progress *progress)
+static void write_final_response(struct item_reply *reply, const char *key, const struct generation_progress *progress)
 {
     struct buffer *out = &reply->out;
     bool cut_off = progress->finish == FINISH_LENGTH;
@@ -149,25 +134,11 @@ static void write_final_response(struct reply *reply, const char *key, const str
     write_close(out, '}');
 }
 
-static void open_event(struct reply *reply, const char *name)
-{
-    reply->event = name;
-    write_open(&reply->out, NULL, '{');
-    write_text(&reply->out, "type", name);
-    write_integer(&reply->out, "sequence_number", reply->events_sent++);
-}
-
-static void send_event(struct reply *reply)
-{
-    write_close(&reply->out, '}');
-    exchange_send_event(reply->exchange, reply->event, &reply->out);
-}
-
 /* An event that carries the response with no output. `error` may be NULL. */
-static void send_state(struct reply *reply, const char *name, const struct error *error)
+static void send_state(struct item_reply *reply, const char *name, const struct error *error)
 {
     struct buffer *out = &reply->out;
-    open_event(reply, name);
+    item_reply_open_event(reply, name);
     open_response(reply, "response", error ? "failed" : "in_progress");
     if (error) {
         write_open(out, "error", '{');
@@ -181,49 +152,47 @@ static void send_state(struct reply *reply, const char *name, const struct error
     write_literal(out, "output", "[]");
     write_null(out, "usage");
     write_close(out, '}');
-    send_event(reply);
+    item_reply_send_event(reply);
 }
 
-static void begin_stream(struct reply *reply)
+static void send_start(struct item_reply *reply, const struct generation_progress *progress)
 {
-    if (reply->begun)
-        return;
-    reply->begun = true;
+    (void)progress;
     send_state(reply, "response.created", NULL);
     send_state(reply, "response.in_progress", NULL);
 }
 
-static void send_item(struct reply *reply, const char *name, const struct output_piece *piece, const char *status)
+static void send_item(struct item_reply *reply, const char *name, const struct output_piece *piece, const char *status)
 {
-    open_event(reply, name);
+    item_reply_open_event(reply, name);
     write_integer(&reply->out, "output_index", (int64_t)piece->index);
     write_item(reply, "item", piece->part, piece->index, status);
-    send_event(reply);
+    item_reply_send_event(reply);
 }
 
-static void open_event_in_item(struct reply *reply, const char *name, const struct output_piece *piece)
+static void open_event_in_item(struct item_reply *reply, const char *name, const struct output_piece *piece)
 {
-    const struct item_form *form = form_of(piece->part);
-    open_event(reply, name);
+    const struct item_kind *form = form_of(piece->part);
+    item_reply_open_event(reply, name);
     write_id(&reply->out, "item_id", form->id_prefix, reply->id + piece->index);
     write_integer(&reply->out, "output_index", (int64_t)piece->index);
     if (form->content_type)
         write_integer(&reply->out, "content_index", 0);
 }
 
-static void send_content(struct reply *reply, const char *name, const struct output_piece *piece, size_t length)
+static void send_content(struct item_reply *reply, const char *name, const struct output_piece *piece, size_t length)
 {
     if (!form_of(piece->part)->content_type)
         return;
     open_event_in_item(reply, name, piece);
     write_content(&reply->out, "part", piece->part, length);
-    send_event(reply);
+    item_reply_send_event(reply);
 }
 
 /* What is new, or else all of it. */
-static void send_text(struct reply *reply, const struct output_piece *piece, bool done)
+static void send_text(struct item_reply *reply, const struct output_piece *piece, bool done)
 {
-    const struct item_form *form = form_of(piece->part);
+    const struct item_kind *form = form_of(piece->part);
     open_event_in_item(reply, done ? form->done_event : form->delta_event, piece);
     if (done)
         write_buffer(&reply->out, form->member, &piece->part->text);
@@ -233,10 +202,11 @@ static void send_text(struct reply *reply, const struct output_piece *piece, boo
         write_tool_name(reply, piece->part->name);
     if (piece->part->kind == OUTPUT_TEXT)
         write_literal(&reply->out, "logprobs", "[]");
-    send_event(reply);
+    item_reply_send_event(reply);
 }
 
-static void send_piece(struct reply *reply, const struct output_piece *piece, const char *status)
+static void send_piece(struct item_reply *reply, const struct output_piece *piece,
+                       const struct generation_progress *progress)
 {
     if (piece->begins) {
         send_item(reply, "response.output_item.added", piece, NULL);
@@ -247,78 +217,50 @@ static void send_piece(struct reply *reply, const struct output_piece *piece, co
     if (piece->ends) {
         send_text(reply, piece, true);
         send_content(reply, "response.content_part.done", piece, piece->part->text.length);
-        send_item(reply, "response.output_item.done", piece, status);
+        send_item(reply, "response.output_item.done", piece, item_status(progress, piece->index));
     }
 }
 
-static void send_progress(struct reply *reply, const struct generation_progress *progress)
+static void send_end(struct item_reply *reply, const struct generation_progress *progress)
 {
-    begin_stream(reply);
-    for (struct output_piece piece; output_next(&progress->output, progress->finish, &reply->cursor, &piece);)
-        send_piece(reply, &piece, item_status(progress, piece.index));
-    if (!progress->finish)
-        return;
-    open_event(reply, progress->finish == FINISH_LENGTH ? "response.incomplete" : "response.completed");
+    item_reply_open_event(reply, progress->finish == FINISH_LENGTH ? "response.incomplete" : "response.completed");
     write_final_response(reply, "response", progress);
-    send_event(reply);
+    item_reply_send_event(reply);
 }
 
-static void on_progress(void *context, int choice, const struct generation_progress *progress)
+static void send_failure(struct item_reply *reply, const struct error *error)
 {
-    (void)choice;
-    struct reply *reply = context;
-    if (reply->stream)
-        send_progress(reply, progress);
-    else if (progress->finish)
-        write_final_response(reply, NULL, progress);
-}
-
-static void on_finish(void *context, const struct usage *totals)
-{
-    (void)totals;
-    struct reply *reply = context;
-    if (reply->stream)
-        exchange_finish_stream(reply->exchange);
-    else
-        exchange_reply(reply->exchange, HTTP_OK, HTTP_JSON, &reply->out);
-}
-
-static void on_failure(void *context, const struct error *error)
-{
-    struct reply *reply = context;
-    if (!reply->stream) {
-        api_send_error(reply->exchange, DIALECT_OPENAI, error);
-        return;
-    }
-    begin_stream(reply);
+    if (!reply->events_sent)
+        send_start(reply, NULL);
     send_state(reply, "response.failed", error);
-    exchange_finish_stream(reply->exchange);
 }
 
-static void release(void *context)
-{
-    struct reply *reply = context;
-    buffer_free(&reply->head);
-    buffer_free(&reply->out);
-    cJSON_Delete(reply->namespaces);
-    free(reply);
-}
+static const struct item_format format = {
+    .dialect = DIALECT_OPENAI,
+    .keep_alive = SSE_KEEP_ALIVE,
+    .numbers_events = true,
+    .write_whole = write_final_response,
+    .send_start = send_start,
+    .send_piece = send_piece,
+    .send_end = send_end,
+    .send_failure = send_failure,
+};
 
-static void take_tools(struct reply *reply, const cJSON *tools)
+static void take_tools(struct item_reply *reply, const cJSON *tools)
 {
     const cJSON *tool;
-    reply->namespaces = cJSON_CreateObject();
+    reply->notes = cJSON_CreateObject();
     write_open(&reply->head, "tools", '[');
     cJSON_ArrayForEach(tool, tools) {
         if (!responses_tool_is_left_out(tool))
             write_node(&reply->head, NULL, tool);
         if (json_has_text(tool, "type", "namespace"))
-            cJSON_AddTrueToObject(reply->namespaces, json_get_string(tool, "name"));
+            cJSON_AddTrueToObject(reply->notes, json_get_string(tool, "name"));
     }
     write_close(&reply->head, ']');
 }
 
-static void write_head(struct reply *reply, const struct api_call *call)
+static void write_head(struct item_reply *reply, const struct api_call *call)
 {
     /* The request's fields that a response repeats, and what stands for one that was not given. */
     static const char *const repeated[][2] = {
@@ -347,12 +289,9 @@ static void write_head(struct reply *reply, const struct api_call *call)
 
 static bool answer(const struct api_call *call, struct api_request *request, struct error *err)
 {
-    static const struct generation_sink sink = {
-        .progress = on_progress, .finish = on_finish, .fail = on_failure, .release = release};
-    struct reply *reply = memory_new(1, sizeof *reply);
-    *reply = (struct reply){call->exchange, request->reply.stream, .id = sampling_random_bits()};
+    struct item_reply *reply = item_reply_new(call, &format, request);
     write_head(reply, call);
-    return api_call_generate(call, request, &sink, reply, SSE_KEEP_ALIVE, err);
+    return item_reply_start(reply, call, request, err);
 }
 
 const struct api_route route_responses = {responses_read, answer};

@@ -17,9 +17,9 @@ def daemon(device: str) -> Iterator[Daemon]:
 
 
 @pytest.fixture(scope="session")
-def scripted(device: str) -> Iterator[Daemon]:
+def scripted() -> Iterator[Daemon]:
     """Its model says what a prompt's script() holds."""
-    with Daemon(TEST_MODEL, *SMALL_CACHE, device=device, binary=SCRIPTED) as started:
+    with Daemon(TEST_MODEL, *SMALL_CACHE, binary=SCRIPTED) as started:
         yield started
 
 

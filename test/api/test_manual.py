@@ -12,10 +12,10 @@ EXAMPLES = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs" / "clients.md"
 GREETING = "Hello! I am a test model."
 
 
-def test_every_example_prints_the_model_s_answer(device, tmp_path):
+def test_every_example_prints_the_model_s_answer(tmp_path):
     model = copy_test_model(tmp_path, {"temperature": 0})
     expected = [GREETING, GREETING, GREETING, "The tool says: 357", "tone=", GREETING]
-    with Daemon(model, *SMALL_CACHE, "--served-model-name", "qwen", device=device) as daemon:
+    with Daemon(model, *SMALL_CACHE, "--served-model-name", "qwen") as daemon:
         for (language, code), answer in zip(EXAMPLES, expected, strict=True):
             command = [
                 sys.executable if language == "python" else "sh",

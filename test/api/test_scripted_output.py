@@ -100,8 +100,8 @@ def test_a_turn_that_ends_inside_its_reasoning_is_flagged_and_counted(scripted, 
 
 
 @pytest.fixture(scope="module")
-def forcing(device):
-    with Daemon(TEST_MODEL, *SMALL_CACHE, "--force-answer", device=device, binary=SCRIPTED) as started:
+def forcing():
+    with Daemon(TEST_MODEL, *SMALL_CACHE, "--force-answer", binary=SCRIPTED) as started:
         yield started
 
 

@@ -11,6 +11,7 @@
 #include "test/unit/support/steering_oracle.h"
 
 enum { WORLDS = 5000, REQUESTS_PER_WORLD = 160, RECENT = 6 };
+enum { BUSY_WORLDS = 100, BUSY_CLIENTS = 12, BUSY_PATIENCE = 500 };
 
 struct dice {
     uint64_t seed, rolls;
@@ -196,4 +197,56 @@ Test(scheduler_random, every_request_ends_once_with_its_own_tokens_and_nothing_l
     for (int kind = COPY_SAVE; kind <= COPY_CAPTURE; kind++)
         cr_assert_gt(tally.copies[kind], WORLDS);
     cr_assert(tally.preemptions > WORLDS / 2 && tally.snapshots_gone > WORLDS && tally.fetched_blocks > WORLDS);
+}
+
+/* Pools large enough to have a reserve, and buses from prompt to far behind. */
+static struct script_options random_large_options(struct dice *dice)
+{
+    struct script_options options = random_options(dice);
+    options.slots = roll(dice, 1, 2 * BUSY_CLIENTS);
+    options.blocks = roll(dice, 40, one_in(dice, 4) ? 3000 : 100);
+    options.rows = roll(dice, 256, 4096);
+    options.page_updates = 0;
+    options.snapshot_blocks = roll(dice, 2, MIN(options.blocks / 3, 60));
+    options.host_blocks = roll(dice, options.blocks / 4, 4 * options.blocks);
+    options.transfer_polls = roll(dice, 0, one_in(dice, 2) ? 60 : 3);
+    return options;
+}
+
+/* Every client sends again as soon as it is answered. Returns how many requests they send while one with a prompt of
+ * `pages` stays open, or BUSY_PATIENCE. */
+static int requests_sent_during(struct rig *rig, struct dice *dice, int pages)
+{
+    const struct ledger *ledger = &rig->ledger;
+    const struct entry *watched = rig_request(rig, pages * PAGE_TOKENS - 10, 5);
+    int sent = 0;
+    while (!watched->ended && sent < BUSY_PATIENCE) {
+        for (; ledger->count - ledger->ended <= BUSY_CLIENTS; sent++) {
+            /* No fork of the watched prompt, since long forks would take turns with it and so let it in. */
+            bool may_fork = ledger->count - (int)watched->request.id > RECENT;
+            rig_submit(rig, (may_fork && one_in(dice, 2) ? add_fork : add_stranger)(&rig->ledger, dice));
+        }
+        rig_turn(rig);
+    }
+    return sent;
+}
+
+Test(scheduler_random, no_request_starves_in_endless_traffic_however_slow_the_bus, .timeout = 1200)
+{
+    long fetched_blocks = 0;
+    for (int seed = 0; seed < BUSY_WORLDS; seed++) {
+        struct dice dice = {.seed = seed};
+        struct rig rig;
+        rig_open(&rig, random_large_options(&dice));
+        int most_pages = MIN(rig.script->executor.blocks, 100);
+        for (int i = 0; i < 10; i++) {
+            int pages = one_in(&dice, 2) ? most_pages : roll(&dice, 1, most_pages);
+            cr_assert_lt(requests_sent_during(&rig, &dice, pages), BUSY_PATIENCE, "%d pages starve in world %d", pages,
+                         seed);
+        }
+        rig_drain(&rig);
+        fetched_blocks += rig.script->blocks_from_host;
+        rig_close(&rig);
+    }
+    cr_assert_gt(fetched_blocks, BUSY_WORLDS);
 }

@@ -1,6 +1,7 @@
 """Published weights, and the published 0.8B's full shape, on the CPU against transformers in FP32."""
 
 import importlib
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 from chats import user
 from checkpoints import PUBLISHED_SHAPES, Layout, Vision, write_checkpoint
-from harness import Daemon
+from harness import BINARY, Daemon
 from runs import TOP_LOGPROBS, complete
 from seeded import TOLERANCE, random_tokens
 
@@ -22,13 +23,16 @@ CHAT_TOKENS = 200
 
 @pytest.fixture(scope="module")
 def folder():
+    """The hub's own client says whether a model can be had. Then deltad must be able to download it."""
     hub = importlib.import_module("huggingface_hub")
     refusals = []
     for name in HUB_NAMES:
         try:
-            return Path(hub.snapshot_download(name))
+            hub.hf_hub_download(name, "config.json")
         except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError) as error:
             refusals.append(f"{name}: {' '.join(str(error.__cause__ or error).split())}")
+        else:
+            return Path(subprocess.check_output([BINARY, "pull", name], text=True).strip())
     pytest.skip(f"no published weights were run, as the hub refused them. {' '.join(refusals)}")
 
 

@@ -18,6 +18,11 @@ UNIT_SUPPORT := $(patsubst %.c,$(BUILD)/%.o,$(wildcard test/unit/support/*.c))
 .SECONDARY:
 all: $(BUILD)/deltad
 
+# `make run` installs this one on a machine that has a GPU and no other.
+OWN_NVCC := .venv-cuda/toolkit/bin/nvcc
+ifneq ($(wildcard $(OWN_NVCC)),)
+NVCC ?= $(OWN_NVCC)
+endif
 include kernels/cuda/cuda.mk
 
 $(BUILD)/%.o: %.c

@@ -6,6 +6,7 @@ declare -A groups=(
     [build]="ca-certificates gcc libc6-dev pkg-config libcjson-dev libcurl4-openssl-dev libmicrohttpd-dev libpcre2-dev
              libutf8proc-dev"
     [test]="curl libcriterion-dev"
+    [cuda]="g++"
     [python]="python3 python3-venv"
     [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev"
     [lint]="clang-format-14 clang-tidy-14 libomp-14-dev shellcheck"

@@ -38,7 +38,8 @@ TYPED_PYTHON = $(shell find scripts test -name '*.py' ! -name 'test_*.py' ! -nam
 
 .venv/installed: requirements.txt
 .venv-oracle/installed: requirements-oracle.txt requirements.txt
-.venv/installed .venv-oracle/installed:
+.venv-cuda/installed: requirements-cuda.txt
+.venv/installed .venv-oracle/installed .venv-cuda/installed:
 	@scripts/install-packages.sh python
 	python3 -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
@@ -46,7 +47,17 @@ TYPED_PYTHON = $(shell find scripts test -name '*.py' ! -name 'test_*.py' ! -nam
 
 oracle: $(ORACLE_ENVIRONMENT)
 
-run:
+# NVIDIA's wheels lack two names that linking needs.
+$(OWN_NVCC): | .venv-cuda/installed
+	@scripts/install-packages.sh cuda
+	cd .venv-cuda/lib/python3*/site-packages/nvidia/cu13 && ln -sfn lib lib64 && ln -sf libcublas.so.13 lib/libcublas.so
+	cd .venv-cuda && ln -sfn lib/python3*/site-packages/nvidia/cu13 toolkit
+
+LIST_GPUS := nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'
+# An NVCC on the command line is the user's choice, even an empty one.
+NVCC_TO_INSTALL = $(if $(NVCC)$(filter command,$(origin NVCC)),,$(if $(shell $(LIST_GPUS)),$(OWN_NVCC)))
+
+run: $(if $(filter run,$(MAKECMDGOALS)),$(NVCC_TO_INSTALL))
 	@scripts/install-packages.sh build
 	@$(MAKE) $(PARALLEL) all
 	@scripts/run.sh $(BUILD)/deltad '$(MODEL)' $(ARGS)
@@ -61,7 +72,7 @@ test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m 'not gpu and not real' $(ARGS)
 
 gpu-test-setup:
-	@nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' || { echo 'make test-gpu: no NVIDIA GPU was found' >&2; exit 1; }
+	@$(LIST_GPUS) || { echo 'make test-gpu: no NVIDIA GPU was found' >&2; exit 1; }
 	@scripts/install-packages.sh build test
 	@$(MAKE) $(PARALLEL) gpu-test-programs $(ORACLE_ENVIRONMENT)
 

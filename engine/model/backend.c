@@ -39,7 +39,9 @@ static const struct ops *load_cuda_ops(char cause[DEVICE_MESSAGE_BYTES])
     char *path = path_beside_program(CUDA_LIBRARY);
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     const struct ops *ops = library ? dlsym(library, CUDA_OPS_SYMBOL) : NULL;
-    if (!ops)
+    if (!ops && access(path, F_OK) != 0)
+        snprintf(cause, DEVICE_MESSAGE_BYTES, "there is no " CUDA_LIBRARY " beside the program; `make run` builds it");
+    else if (!ops)
         snprintf(cause, DEVICE_MESSAGE_BYTES, "%s", dlerror());
     free(path);
     return ops;

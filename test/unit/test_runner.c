@@ -217,6 +217,7 @@ Test(runner, asking_for_cuda_never_falls_back)
 {
     struct error err = {0};
     cr_assert_null(runner_open(&(struct engine_options){.folder = folder, .device = DEVICE_CUDA}, &err));
-    assert_mentions(&err, CUDA_LIBRARY);
+    assert_mentions(&err, "no " CUDA_LIBRARY);
+    assert_mentions(&err, "make run");
     assert_mentions(&err, "--device cpu");
 }

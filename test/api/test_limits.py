@@ -1,5 +1,6 @@
 """Ten times each limit is refused, and a heavy request within the limits holds up no other."""
 
+import json
 import select
 from contextlib import ExitStack
 
@@ -7,15 +8,36 @@ import anthropic
 import openai
 import pytest
 
-from api_helpers import CHAT, COMPLETIONS, ENDLESS, MESSAGES, SMALL_CACHE, complete, send_without_reading
-from apis import anthropic_client, user
+from api_helpers import (
+    CHAT,
+    COMPLETIONS,
+    ENDLESS,
+    MESSAGES,
+    SMALL_CACHE,
+    complete,
+    copy_test_model,
+    send_without_reading,
+    tokenize,
+)
+from apis import anthropic_client
 from harness import TEST_MODEL, Daemon, wait_until
 
 MAX_BODY_BYTES = 16 << 20
+STRING = {"type": "string", "maxLength": 20}
+TOO_COMPLEX = "more than 12000000 steps"
 
 
 def with_schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+
+
+def tagged_objects(count):
+    return [{"properties": {"kind": {"const": i}, "name": STRING}, "required": ["kind", "name"]} for i in range(count)]
+
+
+def chain(length, wrap):
+    links = {str(i): wrap({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": {**links, str(length): STRING}}
 
 
 TENFOLD = {
@@ -28,8 +50,16 @@ TENFOLD = {
     "salt": ({"cache_salt": "a" * 10240}, "to 1024 bytes"),
     "tools": ({"tools": [{"function": {"name": f"f{i}"}} for i in range(20480)]}, "at most 2048"),
     "tool name": ({"tools": [{"function": {"name": "f" * 2560}}]}, "to 256 bytes"),
-    "schema": (with_schema({"enum": [f"{i * 7919:030x}"[::-1] for i in range(400_000)]}), "schema"),
-    "template work": ({"messages": [user("")] * 500_000}, "chat template"),
+    "properties": (with_schema({"properties": {f"property_{i}": STRING for i in range(50_000)}}), TOO_COMPLEX),
+    "enum": (with_schema({"enum": [f"value number {i}" for i in range(500_000)]}), TOO_COMPLEX),
+    "anyOf": (with_schema({"anyOf": tagged_objects(20_000)}), TOO_COMPLEX),
+    "oneOf": (with_schema({"oneOf": tagged_objects(1000)}), TOO_COMPLEX),
+    "compile steps": (with_schema({"minLength": 120_000_000}), TOO_COMPLEX),
+    "pattern length": (with_schema({"pattern": "a" * 163_840}), "the limit is 16384"),
+    "pattern depth": (with_schema({"pattern": "(" * 640 + "a" + ")" * 640}), "nested too deeply"),
+    "pattern count": (with_schema({"pattern": "a{1000000}"}), "count is too large"),
+    "references": (with_schema(chain(480, lambda link: link)), "more than 48 deep"),
+    "reply depth": (with_schema(chain(1000, lambda link: {"items": link, "minItems": 1})), "100 levels"),
 }
 
 
@@ -63,12 +93,55 @@ def test_both_clients_read_why_a_body_is_too_much(daemon, body, status, cause):
     [
         ({"prompt": ["a"] * 20480}, "at most 2048"),
         ({"prompt": ["a"] * 160, "n": 128}, "at most 2048"),
-        ({"prompt": [[5] * 2000] * 16, "n": 128, "prompt_logprobs": 1}, "limit is 1048576"),
     ],
 )
 def test_too_many_prompts_are_refused(daemon, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         daemon.client.post("/completions", body=fields, cast_to=object)
+
+
+# Each variable makes it do that much of one kind of work.
+GREEDY_TEMPLATE = """
+{% macro nest(n) %}{{ nest(n - 1) if n }}{% endmacro %}{{ nest(levels or 0) }}
+{% set items = range(10000) %}{% for _ in range((steps or 0) // 10000) %}{{ -1 in items }}{% endfor %}
+{% set mebibyte = 'x' * 1048576 %}{% for _ in range(written or 0) %}{{ mebibyte }}{% endfor %}
+{% for _ in range(allocated or 0) %}{% set copy = mebibyte ~ 'x' %}{% endfor %}
+"""
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """Its context and its template let a request ask for ten times what is allowed."""
+    model = copy_test_model(tmp_path_factory.mktemp("roomy"), None)
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 320 << 10
+    (model / "config.json").write_text(json.dumps(config))
+    flags = ("--max-num-seqs", 1, "--kv-cache-memory-bytes", "2G", "--chat-template", GREEDY_TEMPLATE)
+    with Daemon(model, *flags) as started:
+        yield started
+
+
+@pytest.mark.parametrize(("limit", "fields"), [(1 << 26, {}), (1 << 20, {"prompt_logprobs": 1})], ids=["all", "scored"])
+def test_ten_times_the_prompt_tokens_are_refused(roomy, limit, fields):
+    body = {"prompt": [[5] * (10 * limit // 2048)] * 16, "n": 128, **fields}
+    with pytest.raises(openai.BadRequestError, match=f"make {10 * limit}, but the limit is {limit}"):
+        roomy.client.post("/completions", content=json.dumps(body, separators=",:").encode(), cast_to=object)
+
+
+@pytest.mark.parametrize(
+    ("work", "cause"),
+    [
+        ({"steps": 200_000_000}, "20000000 steps"),
+        ({"levels": 5120}, "512 levels"),
+        ({"written": 640}, "writes more than 64 MiB"),
+        ({"allocated": 5120}, "512 MiB of memory"),
+    ],
+    ids=["steps", "levels", "written", "allocated"],
+)
+def test_ten_times_the_template_work_is_refused(roomy, work, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        roomy.client.chat.completions.create(model="", messages=MESSAGES, extra_body={"chat_template_kwargs": work})
+    assert tokenize(roomy, messages=MESSAGES, chat_template_kwargs=dict.fromkeys(work, 1))
 
 
 @pytest.fixture(scope="module")

@@ -88,23 +88,39 @@ class Sum(pydantic.BaseModel):
     b: int
 
 
+ADD_QUERY = user("Add 12 and 345.")
 ADD_FROM_MODEL = openai.pydantic_function_tool(Sum, name="add", description="Add two numbers")
 
 
-def test_the_chat_helpers_parse_a_call(daemon):
-    request = {"model": "tiny", "messages": [user("Add 12 and 345.")], "tools": [ADD_FROM_MODEL], "temperature": 0}
-    with daemon.client.chat.completions.stream(**request) as events:
-        streamed = events.get_final_completion()
-    for reply in (daemon.client.chat.completions.parse(**request), streamed):
-        assert reply.choices[0].message.tool_calls[0].function.parsed_arguments == Sum(a=12, b=345)
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_chat_helpers_parse_a_call_and_go_round(daemon, stream):
+    def ask(*messages):
+        request = {"model": "tiny", "messages": messages, "tools": [ADD_FROM_MODEL], "temperature": 0}
+        if not stream:
+            return daemon.client.chat.completions.parse(**request).choices[0].message
+        with daemon.client.chat.completions.stream(**request) as events:
+            return events.get_final_completion().choices[0].message
+
+    message = ask(ADD_QUERY)
+    [call] = message.tool_calls
+    assert call.function.parsed_arguments == Sum(a=12, b=345)
+    result = {"role": "tool", "tool_call_id": call.id, "content": "357"}
+    assert ask(ADD_QUERY, message, result).content == "The tool says: 357"
 
 
-def test_the_responses_helpers_parse_a_call(daemon):
-    request = {"model": "tiny", "input": "Add 12 and 345.", "tools": [ADD_FROM_MODEL], "temperature": 0}
-    with daemon.client.responses.stream(**request) as events:
-        streamed = events.get_final_response()
-    for reply in (daemon.client.responses.parse(**request), streamed):
-        assert reply.output[-1].parsed_arguments == Sum(a=12, b=345)
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_responses_helpers_parse_a_call_and_go_round(daemon, stream):
+    def ask(*items):
+        request = {"model": "tiny", "input": list(items), "tools": [ADD_FROM_MODEL], "temperature": 0}
+        if not stream:
+            return daemon.client.responses.parse(**request)
+        with daemon.client.responses.stream(**request) as events:
+            return events.get_final_response()
+
+    output = ask(ADD_QUERY).output
+    assert output[-1].parsed_arguments == Sum(a=12, b=345)
+    result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "357"}
+    assert ask(ADD_QUERY, *output, result).output_text == "The tool says: 357"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -117,7 +133,7 @@ def test_the_anthropic_tool_runner_goes_round(daemon, stream):
         runner = client.beta.messages.tool_runner(
             model="tiny",
             max_tokens=200,
-            messages=[user("Add 12 and 345.")],
+            messages=[ADD_QUERY],
             tools=[anthropic.beta_tool(add)],
             stream=stream,
             max_iterations=2,

@@ -8,9 +8,14 @@
 enum { DEFAULT_MAX_TOKENS = 16 };
 enum { LIST_TEXT_OFFSET, LIST_TOKEN_LOGPROBS, LIST_TOKENS, LIST_TOP_LOGPROBS };
 
-static const struct unsupported_field unsupported[] = {
-    {"suffix", "\"\""},    {"prompt_embeds", NULL}, {"thinking_token_budget", NULL},
-    {"thinking", "false"}, {"think", "false"},      {0}};
+static const struct unsupported_field unsupported[] = {{"suffix", "\"\""},
+                                                       {"prompt_embeds", NULL},
+                                                       {"thinking_token_budget", NULL},
+                                                       {"thinking_budget", NULL},
+                                                       {"thinking", "false"},
+                                                       {"think", "false"},
+                                                       {"tools", "[]"},
+                                                       {0}};
 
 /* The keys of one top_logprobs object. Tokens can share a label, and the first to claim it keeps it. */
 struct labels {

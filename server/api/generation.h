@@ -45,5 +45,5 @@ struct generation_progress {
     enum finish finish;
     const char *stop_string; /* the one that ended it, held as in engine/base/json.h, or NULL */
     int32_t stop_token;      /* the request's own that ended it, or -1 */
-    bool unanswered;         /* the model ended its turn inside the reasoning */
+    bool unanswered;         /* the model ended its turn with reasoning alone */
 };

@@ -204,6 +204,18 @@ static void add_to_totals(struct job *job, int choice, const struct usage *usage
     }
 }
 
+/* A turn may also close its reasoning and then say nothing. */
+static void flag_empty_answer(struct generation *generation)
+{
+    struct generation_progress *progress = &generation->progress;
+    const struct output *output = &progress->output;
+    if (progress->unanswered || output->count != 1 || !output_count(output, OUTPUT_REASONING))
+        return;
+    progress->unanswered = true;
+    if (generation->forcing != FORCING_UNDER_WAY)
+        metrics_count(generation->job->generator->metrics, COUNTER_UNANSWERED);
+}
+
 /* Returns how it ended, which a stop string can change. */
 static enum engine_end conclude(struct generation *generation, enum engine_end end)
 {
@@ -217,6 +229,8 @@ static enum engine_end conclude(struct generation *generation, enum engine_end e
         progress->stop_string = job->request.output.stops[facts.matched_stop];
     if (progress->stop_string || generation->parser_ended)
         end = END_STOP;
+    else if (end == END_STOP && progress->stop_token < 0)
+        flag_empty_answer(generation);
 
     if (end == END_LENGTH || output_is_cut_off(&progress->output))
         progress->finish = FINISH_LENGTH;

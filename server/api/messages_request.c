@@ -53,11 +53,11 @@ static bool read_tool_result(struct conversation *conversation, const cJSON *blo
     return content_read(block, "content", paragraph_append, &result->text, err);
 }
 
-/* A reminder that a client adds to tool results is no new query, which would strip the reasoning before it. */
+/* What Claude Code adds to tool results is no new query, which would strip the reasoning before it. */
 static void add_user_text(struct conversation *conversation, const char *text)
 {
     struct message *result = conversation_last_message(conversation, ROLE_TOOL);
-    bool is_reminder = result && starts_with(text, "<system-reminder>");
+    bool is_reminder = result && (starts_with(text, "<system-reminder>") || strcmp(text, "Tool loaded.") == 0);
     paragraph_append(&(is_reminder ? result : turn_of(conversation, ROLE_USER))->text, text);
 }
 
@@ -122,9 +122,19 @@ static bool read_tool(void *conversation, const cJSON *item, struct error *err)
     if (strcmp(type, "custom") != 0)
         return error_set(err, ERROR_UNSUPPORTED, "tools of type '%.64s' are not supported; give an 'input_schema'",
                          type);
-    if (!content_read_tool(&tool, item, "input_schema", err))
+    const cJSON *examples = NULL;
+    if (!content_read_tool(&tool, item, "input_schema", err) || !field_array(item, "input_examples", &examples, err))
         return false;
-    conversation_add_function(conversation, tool.name, tool.description, tool.parameters, tool.strict);
+
+    struct buffer description = {0};
+    if (tool.description)
+        paragraph_append(&description, tool.description);
+    if (cJSON_GetArraySize(examples)) {
+        paragraph_append(&description, "Examples of its arguments: ");
+        json_print(&description, examples, JSON_PYTHON);
+    }
+    conversation_add_function(conversation, tool.name, description.data, tool.parameters, tool.strict);
+    buffer_free(&description);
     return true;
 }
 

@@ -6,7 +6,8 @@
 #include "server/api/fields.h"
 
 static const struct unsupported_field unsupported_in_request[] = {{"functions", "[]"}, {0}};
-static const struct unsupported_field unsupported_in_message[] = {{"function_call", NULL}, {"audio", NULL}, {0}};
+static const struct unsupported_field unsupported_in_message[] = {
+    {"function_call", NULL}, {"audio", NULL}, {"partial", "false"}, {"prefix", "false"}, {0}};
 
 /* Calls and tools alike hold their details under "function". */
 static bool read_function(const cJSON *item, const cJSON **function, struct error *err)
@@ -50,13 +51,27 @@ static bool read_message(void *conversation, const cJSON *item, struct error *er
            field_each(item, "tool_calls", read_call, message, err);
 }
 
-static bool read_tool(void *conversation, const cJSON *tool, struct error *err)
+/* The template prints a tool whole, so a null, or a `cache_control` that moves about, would change the prompt. */
+static cJSON *tool_to_show(const cJSON *function)
+{
+    cJSON *tool = cJSON_CreateObject();
+    cJSON_AddStringToObject(tool, "type", "function");
+    cJSON *given = cJSON_AddObjectToObject(tool, "function");
+    for (const cJSON *member = function->child; member; member = member->next)
+        if (!cJSON_IsNull(member) && strcmp(member->string, "cache_control") != 0)
+            cJSON_AddItemToObject(given, member->string, cJSON_Duplicate(member, true));
+    return tool;
+}
+
+static bool read_tool(void *conversation, const cJSON *item, struct error *err)
 {
     const cJSON *function = NULL;
-    struct declared_tool declared;
-    if (!read_function(tool, &function, err) || !content_read_tool(&declared, function, "parameters", err))
+    struct declared_tool tool;
+    if (!read_function(item, &function, err) || !content_read_tool(&tool, function, "parameters", err))
         return false;
-    conversation_add_tool(conversation, tool);
+    cJSON *shown = tool_to_show(function);
+    conversation_add_tool(conversation, shown);
+    cJSON_Delete(shown);
     return true;
 }
 

@@ -25,11 +25,18 @@ static const struct unsupported_field unsupported[] = {
     {"guided_regex", NULL},
     {"guided_choice", NULL},
     {"guided_grammar", NULL},
+    {"structural_tag", NULL},
+    {"logprob_token_ids", "[]"},
+    {"moderation", NULL},
     /* Other servers' names for sampling and constraints. */
     {"json_schema", NULL},
     {"grammar", "\"\""},
     {"regex", NULL},
     {"ebnf", NULL},
+    {"stop_regex", NULL},
+    {"lora_path", NULL},
+    {"lora", "[]"},
+    {"n_probs", "0"},
     {"num_beams", "1"},
     {"do_sample", "true"},
     {"min_new_tokens", "0"},
@@ -197,6 +204,7 @@ bool request_refuse_extras(const cJSON *body, struct error *err)
         {"return_token_ids", "false"},
         {"echo", "false"},
         {"include_reasoning", "true"},
+        {"add_generation_prompt", "true"},
         {0},
     };
     static const struct unsupported_field in_reasoning[] = {{"exclude", "false"}, {0}};
@@ -213,9 +221,13 @@ static bool read_format(struct reply_form *form, const cJSON *format, struct err
     if (!field_require(format, "type", err) || !field_choice(format, "type", types, &type, err) ||
         !field_object(format, "json_schema", &holder, err))
         return false;
-    form->json = type != TEXT;
-    return type == TEXT || ((type == JSON_OBJECT || field_require(holder, "schema", err)) &&
-                            field_object(holder, "schema", &form->schema, err));
+    if (type == TEXT)
+        return true;
+    if (form->json)
+        return error_set(err, ERROR_INVALID, "the request has a JSON format already; give only one");
+    form->json = true;
+    return (type == JSON_OBJECT || field_require(holder, "schema", err)) &&
+           field_object(holder, "schema", &form->schema, err);
 }
 
 bool request_read_format(struct api_request *request, const cJSON *object, const char *name, struct error *err)

@@ -246,18 +246,31 @@ static const struct item_format format = {
     .send_failure = send_failure,
 };
 
-static void take_tools(struct item_reply *reply, const cJSON *tools)
+/* A response repeats only what is in force. */
+static void prune_tools(cJSON *tools)
 {
-    const cJSON *tool;
+    for (cJSON *tool = tools ? tools->child : NULL, *next; tool; tool = next) {
+        next = tool->next;
+        if (responses_tool_is_left_out(tool))
+            cJSON_Delete(cJSON_DetachItemViaPointer(tools, tool));
+        else if (responses_format_is_only_shown(tool))
+            cJSON_DeleteItemFromObjectCaseSensitive(tool, "format");
+        else if (json_has_text(tool, "type", "namespace"))
+            prune_tools(cJSON_GetObjectItemCaseSensitive(tool, "tools"));
+    }
+}
+
+static void take_tools(struct item_reply *reply, const cJSON *given)
+{
+    cJSON *tools = given ? cJSON_Duplicate(given, true) : cJSON_CreateArray();
+    prune_tools(tools);
+    write_node(&reply->head, "tools", tools);
+
     reply->notes = cJSON_CreateObject();
-    write_open(&reply->head, "tools", '[');
-    cJSON_ArrayForEach(tool, tools) {
-        if (!responses_tool_is_left_out(tool))
-            write_node(&reply->head, NULL, tool);
+    for (const cJSON *tool = tools->child; tool; tool = tool->next)
         if (json_has_text(tool, "type", "namespace"))
             cJSON_AddTrueToObject(reply->notes, json_get_string(tool, "name"));
-    }
-    write_close(&reply->head, ']');
+    cJSON_Delete(tools);
 }
 
 static void write_head(struct item_reply *reply, const struct api_call *call)

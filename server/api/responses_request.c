@@ -1,8 +1,10 @@
 #include "server/api/responses_request.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/base/log.h"
 #include "engine/base/memory.h"
 #include "server/api/content.h"
 #include "server/api/fields.h"
@@ -122,30 +124,93 @@ static bool read_input(struct conversation *conversation, const cJSON *body, str
     return true;
 }
 
-/* Its grammar is not enforced, but the model is shown it. */
-static void add_custom_tool(struct conversation *conversation, const char *name, const char *description,
-                            const cJSON *format)
-{
-    struct buffer text = {0};
-    const char *grammar = json_get_string(format, "definition");
-    paragraph_append(&text, description ? description : "");
-    if (grammar) {
-        paragraph_append(&text, "The " CUSTOM_TOOL_INPUT " must follow this grammar:\n");
-        buffer_append_text(&text, grammar);
-    }
-    conversation_add_custom_tool(conversation, name, text.length ? text.data : NULL);
-    buffer_free(&text);
-}
-
 bool responses_tool_is_left_out(const cJSON *tool)
 {
     return json_has_text(tool, "type", "web_search") && json_get(tool, "external_web_access");
 }
 
+bool responses_format_is_only_shown(const cJSON *tool)
+{
+    const cJSON *format = json_get(tool, "format");
+    return json_has_text(tool, "type", "custom") && json_has_text(format, "type", "grammar") &&
+           json_has_text(format, "syntax", "lark");
+}
+
 struct tool_scope {
-    struct conversation *conversation;
-    const char *space; /* NULL outside any namespace */
+    struct api_request *request;
+    const struct declared_tool *space; /* NULL outside any namespace */
 };
+
+/* `grammar` stays as it is for a tool that takes any text. */
+static bool read_custom_format(const cJSON *item, const char **grammar, struct error *err)
+{
+    enum { TEXT, GRAMMAR };
+    static const char *const types[] = {"text", "grammar", NULL}, *const syntaxes[] = {"lark", "regex", NULL};
+    const cJSON *format = NULL;
+    int type = TEXT, unused;
+    if (!field_object(item, "format", &format, err))
+        return false;
+    return !format ||
+           (field_require(format, "type", err) && field_choice(format, "type", types, &type, err) &&
+            (type == TEXT ||
+             (field_require(format, "syntax", err) && field_choice(format, "syntax", syntaxes, &unused, err) &&
+              field_required_text(format, "definition", grammar, err)))) ||
+           error_wrap(err, "format");
+}
+
+/* Codex sends one unasked, so it is refused only where a call is promised to be valid. */
+static bool admit_lark_grammar(const struct reply_form *form, const struct declared_tool *tool, struct error *err)
+{
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    bool forced = form->called_tool ? strcmp(form->called_tool, tool->name) == 0 : form->call_required;
+    if (tool->strict ? cJSON_IsTrue(tool->strict) : forced)
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "a 'lark' grammar is not enforced yet, so the call can be neither forced nor strict; use a "
+                         "'regex' grammar, or set 'strict' to false");
+    if (!atomic_flag_test_and_set(&warned))
+        log_warning("the Lark grammars of custom tools, such as '%s', are shown to the model but not enforced",
+                    tool->name);
+    return true;
+}
+
+static bool add_custom_tool(struct api_request *request, const struct declared_tool *tool, struct buffer *description,
+                            const cJSON *item, struct error *err)
+{
+    const char *grammar = NULL;
+    bool only_shown = responses_format_is_only_shown(item);
+    if (!read_custom_format(item, &grammar, err) || (only_shown && !admit_lark_grammar(&request->form, tool, err)))
+        return false;
+    if (only_shown) {
+        paragraph_append(description, "The " CUSTOM_TOOL_INPUT " must follow this grammar:\n");
+        buffer_append_text(description, grammar);
+    }
+    char *pattern = grammar && !only_shown ? string_format("^(?:%s)$", grammar) : NULL;
+    conversation_add_custom_tool(&request->conversation, tool->name, description->data, pattern);
+    free(pattern);
+    return true;
+}
+
+/* The model is shown no namespaces, so each tool has its namespace's name and description before its own. */
+static bool add_tool(const struct tool_scope *scope, struct declared_tool tool, const cJSON *item, struct error *err)
+{
+    char *name = full_name(scope->space ? scope->space->name : NULL, tool.name);
+    struct buffer description = {0};
+    if (scope->space && scope->space->description)
+        paragraph_append(&description, scope->space->description);
+    if (tool.description)
+        paragraph_append(&description, tool.description);
+    tool.name = name;
+
+    bool added = call_name_is_valid(name) ||
+                 error_set(err, ERROR_INVALID, "'name' has over %d bytes with its namespace", CALL_MAX_NAME_BYTES);
+    if (added && json_has_text(item, "type", "custom"))
+        added = add_custom_tool(scope->request, &tool, &description, item, err);
+    else if (added)
+        conversation_add_function(&scope->request->conversation, name, description.data, tool.parameters, tool.strict);
+    buffer_free(&description);
+    free(name);
+    return added;
+}
 
 static bool read_tool(void *context, const cJSON *item, struct error *err)
 {
@@ -155,24 +220,16 @@ static bool read_tool(void *context, const cJSON *item, struct error *err)
         return false;
     if (responses_tool_is_left_out(item))
         return true;
-    bool is_custom = strcmp(type, "custom") == 0, is_space = !scope->space && strcmp(type, "namespace") == 0;
-    if (!is_custom && !is_space && strcmp(type, "function") != 0)
+    bool is_space = !scope->space && strcmp(type, "namespace") == 0;
+    if (!is_space && strcmp(type, "custom") != 0 && strcmp(type, "function") != 0)
         return error_set(err, ERROR_UNSUPPORTED, "tools of type '%.64s' are not supported; use 'function' or 'custom'",
                          type);
 
     struct declared_tool tool;
     if (!content_read_tool(&tool, item, "parameters", err))
         return false;
-    if (is_space)
-        return field_each(item, "tools", read_tool, &(struct tool_scope){scope->conversation, tool.name}, err);
-    char *name = full_name(scope->space, tool.name);
-    bool fits = call_name_is_valid(name);
-    if (is_custom)
-        add_custom_tool(scope->conversation, name, tool.description, json_get(item, "format"));
-    else
-        conversation_add_function(scope->conversation, name, tool.description, tool.parameters, tool.strict);
-    free(name);
-    return fits || error_set(err, ERROR_INVALID, "'name' has over %d bytes with its namespace", CALL_MAX_NAME_BYTES);
+    return is_space ? field_each(item, "tools", read_tool, &(struct tool_scope){scope->request, &tool}, err)
+                    : add_tool(scope, tool, item, err);
 }
 
 static bool refuse_state(const cJSON *body, const char *name, struct error *err)
@@ -193,7 +250,7 @@ bool responses_read_conversation(struct api_request *request, const struct serve
     if (*instructions)
         message_add_text(conversation_add_message(conversation, ROLE_SYSTEM), instructions);
     return read_input(conversation, body, err) &&
-           field_each(body, "tools", read_tool, &(struct tool_scope){conversation, NULL}, err) &&
+           field_each(body, "tools", read_tool, &(struct tool_scope){request, NULL}, err) &&
            request_render(request, model, body, err);
 }
 

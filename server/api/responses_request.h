@@ -12,3 +12,5 @@ request_reader responses_read;
 
 /* Codex offers every server a hosted search, unasked. The model is not shown it. */
 bool responses_tool_is_left_out(const cJSON *tool);
+/* Whether a tool's `format` is a grammar that the model is shown but not held to. */
+bool responses_format_is_only_shown(const cJSON *tool);

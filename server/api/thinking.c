@@ -11,17 +11,33 @@ static const char *const efforts[] = {"none", "minimal", "low", "medium", "high"
 static const char *const levels[] = {NULL, "low", "low", "medium", "xhigh", "xhigh", "xhigh"};
 
 struct thinking {
-    int enabled, effort; /* or NOT_GIVEN */
+    int enabled, effort, preserved; /* or NOT_GIVEN */
     int budget;
     bool hidden;
 };
 
+static bool read_switch(int *value, const cJSON *object, const char *name, struct error *err)
+{
+    bool given = false;
+    if (!field_switch(object, name, &given, err))
+        return false;
+    *value = json_get(object, name) ? given : *value;
+    return true;
+}
+
 static bool read_enabled(struct thinking *thinking, const cJSON *object, const char *name, struct error *err)
 {
-    bool enabled = false;
-    if (!field_switch(object, name, &enabled, err))
+    return read_switch(&thinking->enabled, object, name, err);
+}
+
+static bool read_context(struct thinking *thinking, const cJSON *reasoning, struct error *err)
+{
+    enum { AUTO, CURRENT_TURN, ALL_TURNS };
+    static const char *const contexts[] = {"auto", "current_turn", "all_turns", NULL};
+    int context = AUTO;
+    if (!field_choice(reasoning, "context", contexts, &context, err))
         return false;
-    thinking->enabled = json_get(object, name) ? enabled : thinking->enabled;
+    thinking->preserved = context == AUTO ? NOT_GIVEN : context == ALL_TURNS;
     return true;
 }
 
@@ -42,7 +58,7 @@ static bool read_reasoning(struct thinking *thinking, const cJSON *body, struct 
     if (!field_object(body, "reasoning", &given, err))
         return false;
     return (read_effort(thinking, given, "effort", err) && read_enabled(thinking, given, "enabled", err) &&
-            read_budget(thinking, given, "max_tokens", err) &&
+            read_budget(thinking, given, "max_tokens", err) && read_context(thinking, given, err) &&
             field_switch(given, "exclude", &thinking->hidden, err)) ||
            error_wrap(err, "reasoning");
 }
@@ -64,13 +80,19 @@ static bool read_thinking(struct thinking *thinking, const cJSON *body, struct e
     return true;
 }
 
+/* Anthropic's. A request may have one, and so may each of its messages. */
+static bool read_output_config(void *thinking, const cJSON *holder, struct error *err)
+{
+    return read_effort(thinking, json_get(holder, "output_config"), "effort", err) || error_wrap(err, "output_config");
+}
+
 static bool read_all(struct thinking *thinking, const cJSON *body, struct error *err)
 {
     return read_effort(thinking, body, "reasoning_effort", err) && read_reasoning(thinking, body, err) &&
-           (read_effort(thinking, json_get(body, "output_config"), "effort", err) ||
-            error_wrap(err, "output_config")) &&
+           read_output_config(thinking, body, err) && field_each(body, "messages", read_output_config, thinking, err) &&
            (json_get_string(body, "think") ? read_effort : read_enabled)(thinking, body, "think", err) &&
            read_thinking(thinking, body, err) && read_enabled(thinking, body, "enable_thinking", err) &&
+           read_switch(&thinking->preserved, body, "preserve_thinking", err) &&
            read_budget(thinking, body, "thinking_budget", err) &&
            read_budget(thinking, body, "thinking_token_budget", err);
 }
@@ -83,7 +105,7 @@ static void set_variable(struct conversation *conversation, const char *name, cJ
 
 bool thinking_read(struct api_request *request, const cJSON *body, struct error *err)
 {
-    struct thinking thinking = {NOT_GIVEN, NOT_GIVEN, GENERATION_NO_BUDGET, request->reply.hide_reasoning};
+    struct thinking thinking = {NOT_GIVEN, NOT_GIVEN, NOT_GIVEN, GENERATION_NO_BUDGET, request->reply.hide_reasoning};
     if (!read_all(&thinking, body, err))
         return false;
     if (thinking.enabled == NOT_GIVEN && request->thinks_on_request)
@@ -93,6 +115,8 @@ bool thinking_read(struct api_request *request, const cJSON *body, struct error 
 
     if (thinking.enabled != NOT_GIVEN)
         set_variable(&request->conversation, "enable_thinking", cJSON_CreateBool(thinking.enabled));
+    if (thinking.preserved != NOT_GIVEN)
+        set_variable(&request->conversation, "preserve_thinking", cJSON_CreateBool(thinking.preserved));
     if (thinking.effort > EFFORT_NONE)
         set_variable(&request->conversation, "reasoning_effort", cJSON_CreateString(levels[thinking.effort]));
     request->generation.thinking_budget = thinking.budget;

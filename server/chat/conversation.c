@@ -68,13 +68,18 @@ void conversation_add_function(struct conversation *conversation, const char *na
     adopt_tool(conversation, tool);
 }
 
-void conversation_add_custom_tool(struct conversation *conversation, const char *name, const char *description)
+void conversation_add_custom_tool(struct conversation *conversation, const char *name, const char *description,
+                                  const char *pattern)
 {
-    static const char schema[] = "{\"type\": \"object\", \"properties\": {\"" CUSTOM_TOOL_INPUT
-                                 "\": {\"type\": \"string\"}}, \"required\": [\"" CUSTOM_TOOL_INPUT "\"]}";
-    struct error unused;
-    cJSON *parameters = json_parse(schema, strlen(schema), &unused);
-    conversation_add_function(conversation, name, description, parameters, NULL);
+    cJSON *parameters = cJSON_CreateObject(), *strict = pattern ? cJSON_CreateTrue() : NULL;
+    cJSON_AddStringToObject(parameters, "type", "object");
+    cJSON *input = cJSON_AddObjectToObject(cJSON_AddObjectToObject(parameters, "properties"), CUSTOM_TOOL_INPUT);
+    cJSON_AddStringToObject(input, "type", "string");
+    if (pattern)
+        cJSON_AddStringToObject(input, "pattern", pattern);
+    cJSON_AddItemToArray(cJSON_AddArrayToObject(parameters, "required"), cJSON_CreateString(CUSTOM_TOOL_INPUT));
+    conversation_add_function(conversation, name, description, parameters, strict);
+    cJSON_Delete(strict);
     cJSON_Delete(parameters);
     if (!conversation->custom_tools)
         conversation->custom_tools = cJSON_CreateObject();

@@ -48,7 +48,9 @@ void conversation_add_tool(struct conversation *conversation, const cJSON *tool)
 /* All but `name` may be NULL. */
 void conversation_add_function(struct conversation *conversation, const char *name, const char *description,
                                const cJSON *parameters, const cJSON *strict);
-void conversation_add_custom_tool(struct conversation *conversation, const char *name, const char *description);
+/* A `pattern` for its text makes the tool strict. */
+void conversation_add_custom_tool(struct conversation *conversation, const char *name, const char *description,
+                                  const char *pattern);
 /* A later value replaces an earlier one, so set the server's defaults first. */
 void conversation_set_kwarg(struct conversation *conversation, const char *name, const cJSON *value);
 void conversation_free(struct conversation *conversation);

@@ -26,7 +26,16 @@ from apis import Messages, anthropic_client, user
 from harness import TEST_MODEL, Daemon, wait_until
 
 BODIES = {CHAT: {"messages": MESSAGES}, RESPONSES: {"input": "Hello"}, ANTHROPIC: {"messages": MESSAGES}}
+JSON_MODE = {"type": "json_object"}
 IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
+
+
+def custom_tool(syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    return {"type": "custom", "name": "pick", "format": grammar}
+
+
+LARK_TOOL = custom_tool("lark", 'start: "red"')
 
 
 @pytest.fixture
@@ -133,6 +142,23 @@ def test_requests_in_the_shapes_of_coding_agents_are_served(daemon):
     assert daemon.post(ANTHROPIC, claude_code)["content"][0]["type"] == "thinking"
 
 
+def test_a_custom_tool_keeps_to_its_regular_expression(daemon):
+    tool = custom_tool("regex", r"(red|blue)-\d{2}|green")
+    request = {"input": "Hello", "tools": [tool], "tool_choice": {"type": "custom", "name": "pick"}, "temperature": 5}
+    for seed in range(5):
+        reply = daemon.post(RESPONSES, {**request, **NO_THINKING, "seed": seed})
+        assert re.fullmatch(tool["format"]["definition"], reply["output"][0]["input"])
+        assert reply["tools"] == [tool]
+
+
+def test_the_reply_and_the_log_tell_that_a_lark_grammar_is_not_enforced(daemon):
+    space = {"type": "namespace", "name": "paint", "tools": [LARK_TOOL]}
+    reply = daemon.post(RESPONSES, {"input": "Hello", "tools": [LARK_TOOL, space], "max_output_tokens": 1})
+    plain = {"type": "custom", "name": "pick"}
+    assert reply["tools"] == [plain, {**space, "tools": [plain]}]
+    assert daemon.log().count("shown to the model but not enforced") == 1
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "cause"),
     [
@@ -142,6 +168,12 @@ def test_requests_in_the_shapes_of_coding_agents_are_served(daemon):
         (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "input[0]: an 'item_reference'"),
         (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "images are not supported yet"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]: tools of type 'web_search'"),
+        (RESPONSES, {"tools": [LARK_TOOL], "tool_choice": "required"}, "'lark' grammar is not enforced"),
+        (RESPONSES, {"tools": [{**LARK_TOOL, "strict": True}]}, "'lark' grammar is not enforced"),
+        (RESPONSES, {"tools": [custom_tool("gbnf", "a")]}, "tools[0]: format: 'syntax' must be one of"),
+        (RESPONSES, {"tools": [custom_tool("regex", r"(a)\1")]}, "tool 'pick'"),
+        (RESPONSES, {"text": {"format": JSON_MODE}, "response_format": JSON_MODE}, "give only one"),
+        (RESPONSES, {"add_generation_prompt": False}, "'add_generation_prompt'"),
         (RESPONSES, {"top_logprobs": 2}, "'top_logprobs'"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "'include'"),
         (RESPONSES, {"reasoning": {"exclude": True}}, "reasoning: 'exclude'"),

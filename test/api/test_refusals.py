@@ -14,6 +14,8 @@ VALID = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": PROMPT}, "/tokeni
 UNSUPPORTED = {
     "best_of": 2,
     "top_a": 0.5,
+    "moderation": {"model": "m"},
+    "stop_regex": "a+",
     "dry_multiplier": 0.8,
     "structured_outputs": {"regex": "a"},
     "truncate_prompt_tokens": 2,
@@ -99,6 +101,8 @@ def test_a_value_out_of_range_is_named(refused, path, name):
         (COMPLETIONS, {"prompt": [-1]}, "'prompt[0]'"),
         (COMPLETIONS, {"suffix": "end"}, "'suffix'"),
         (COMPLETIONS, {"logprobs": 21}, "'logprobs'"),
+        (COMPLETIONS, {"tools": TOOLS}, "'tools' is not supported"),
+        (CHAT, {"messages": [*MESSAGES, {"role": "assistant", "content": "a", "partial": True}]}, "'partial'"),
         (CHAT, {"messages": None}, "'messages' is required"),
         (CHAT, {"messages": []}, "'messages' must not be empty"),
         (CHAT, {"messages": ["Hello"]}, "'messages[0]' must be an object"),

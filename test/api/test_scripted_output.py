@@ -90,12 +90,14 @@ def is_flagged(api, reply):
     return getattr(reply.raw.choices[0] if type(api) is Chat else reply.raw, "unanswered", False)
 
 
+@pytest.mark.parametrize("ending", ["", "\n</think>\n\n"])
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])
-def test_a_turn_that_ends_inside_its_reasoning_is_flagged_and_counted(scripted, kind):
+def test_a_turn_of_reasoning_alone_is_flagged_and_counted(scripted, kind, ending):
     api, before = kind(scripted, streams=False), scripted.metric("deltad:unanswered_total")
-    reply = api.ask(script("I plan."), thinking=True)
+    reply = api.ask(script(f"I plan.{ending}"), thinking=True)
     assert (reply, is_flagged(api, reply)) == (Reply("I plan."), True)
     assert not is_flagged(api, api.ask(script("I plan.</think>Done"), thinking=True))
+    assert not is_flagged(api, api.ask(script("I plan.</think>Done"), thinking=True, stop="Done"))
     assert scripted.metric("deltad:unanswered_total") == before + 1
 
 

@@ -7,7 +7,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from api_helpers import CHAT, COMPLETIONS, FIXED, NO_THINKING, chat, complete, detokenize, stream, tokenize
+from api_helpers import CHAT, COMPLETIONS, FIXED, NO_THINKING, RESPONSES, chat, complete, detokenize, stream, tokenize
 from apis import Reply, anthropic_client, user
 
 DIGIT = {
@@ -34,6 +34,12 @@ def test_a_schema_holds_from_the_first_token_after_any_reasoning(api, thinking):
 def test_a_keyword_that_is_not_enforced_is_named(api):
     with pytest.raises(api.bad_request, match="uniqueItems"):
         api.ask(SUM, **api.format({"type": "array", "uniqueItems": True}))
+
+
+def test_a_text_format_under_another_name_does_not_undo_a_schema(daemon):
+    body = {"input": SUM, "temperature": 0, "text": {"format": {"type": "text"}}, **NO_THINKING}
+    reply = daemon.post(RESPONSES, body | {"response_format": {"type": "json_schema", "schema": DIGIT}})
+    jsonschema.validate(json.loads(reply["output"][0]["content"][0]["text"]), DIGIT)
 
 
 def test_json_mode_and_a_raw_completion_are_constrained_too(daemon):

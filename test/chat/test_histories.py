@@ -89,6 +89,21 @@ def test_an_empty_reasoning_field_does_not_hide_the_other(prompt):
     assert "I plan." in prompt(messages=[say("user"), step, result("1")]).text
 
 
+def test_nulls_and_cache_marks_in_a_tool_do_not_reach_the_prompt(prompt):
+    mark = {"cache_control": {"type": "ephemeral"}}
+    marked = {"type": None, "function": {"strict": None, **CHAT_TOOL["function"], **mark}, **mark}
+    assert prompt(messages=[say("user")], tools=[marked]) == prompt(messages=[say("user")], tools=[CHAT_TOOL])
+
+
+def test_the_model_is_shown_a_tool_s_examples_and_its_namespace_s_description(prompt):
+    tool = {"name": "edit", "description": "Edits", "input_schema": SCHEMA, "input_examples": [{"a": 1.0}]}
+    shown = json.dumps('Edits\n\nExamples of its arguments: [{"a": 1.0}]')
+    assert shown in prompt("messages", messages=[say("user")], tools=[tool]).text
+
+    space = {"type": "namespace", "name": "files", "description": "On disk", "tools": [CHAT_TOOL["function"]]}
+    assert json.dumps("On disk\n\nEdits") in prompt("responses", input="Hi", tools=[space]).text
+
+
 def test_a_billing_header_that_changes_does_not_reach_the_prompt(prompt):
     def render(system):
         return prompt("messages", system=system, messages=[say("user")])
@@ -124,6 +139,14 @@ def test_a_reminder_after_every_tool_step_only_extends_the_prompt(prompt, route,
         assert later.tokens[: len(earlier.tokens)] == earlier.tokens
 
 
+def test_the_note_that_a_tool_was_loaded_is_no_new_query(prompt):
+    loaded = result_block("1", content=[{"type": "tool_reference", "tool_name": "edit"}])
+    messages = [say("user"), using("1", "I plan."), say("user", [loaded, text("Tool loaded.")])]
+    rendered = prompt("messages", messages=messages, **THINKING).text
+    assert "I plan." in rendered
+    assert "<tool_response>\nedit\n\nTool loaded.\n</tool_response>" in rendered
+
+
 def test_leading_system_messages_merge_and_a_late_one_stays_in_its_place(prompt):
     scattered = [say("system", "A"), say("developer", "B"), say("user", "C"), say("system", "D")]
     assert prompt(messages=scattered) == prompt(messages=[say("system", "A\n\nB"), say("user", "C\n\nD")])
@@ -133,7 +156,8 @@ def test_leading_system_messages_merge_and_a_late_one_stays_in_its_place(prompt)
 
 
 def test_instructions_developer_items_and_a_custom_tool_make_one_system_turn(prompt):
-    patch = {"type": "custom", "name": "apply_patch", "format": {"type": "grammar", "definition": "start: hunk+"}}
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: hunk+"}
+    patch = {"type": "custom", "name": "apply_patch", "format": grammar}
     items = [
         say("developer", [text("B", "input_text")]),
         say("developer", "C"),
@@ -187,6 +211,28 @@ def test_every_effort_maps_to_a_level_of_the_template(template, prompt, route):
     for effort, level in LEVELS.items():
         assert prompt(route, **fields(effort)) == with_kwargs(enable_thinking=True, reasoning_effort=level)
     assert "xhigh, max, not 'banana'" in read(template, route, **fields("banana")).error
+
+
+def test_the_effort_of_a_later_message_replaces_the_request_s():
+    def effort(*later):
+        messages = [say("user"), *(say("system", None, output_config={"effort": level}) for level in later)]
+        return read("{{ reasoning_effort }}", "messages", messages=messages, output_config={"effort": "low"}).text
+
+    assert (effort(), effort("high"), effort("high", "medium")) == ("low", "xhigh", "medium")
+
+
+@pytest.mark.parametrize(
+    ("fields", "seen"),
+    [
+        ({"preserve_thinking": True}, "True"),
+        ({"preserve_thinking": False}, "False"),
+        ({"reasoning": {"context": "all_turns"}}, "True"),
+        ({"reasoning": {"context": "current_turn"}}, "False"),
+        ({"reasoning": {"context": "auto"}}, ""),
+    ],
+)
+def test_every_spelling_tells_the_template_to_keep_earlier_reasoning(fields, seen):
+    assert read("[{{ preserve_thinking }}]", "chat", messages=[say("user")], **fields).text == f"[{seen}]"
 
 
 @pytest.mark.parametrize("enabled", [False, True])

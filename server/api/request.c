@@ -305,5 +305,7 @@ bool request_compile(struct api_request *request, const struct served_model *mod
         !tool_grammar_compile(model->grammar_vocabulary, form, &generation->grammar, err))
         return false;
     generation->output.constrained = generation->grammar != NULL;
+    /* Any other grammar makes the model answer after its reasoning. */
+    generation->output.grammar = form->json || form->call_required ? NULL : generation->grammar;
     return true;
 }

@@ -16,8 +16,11 @@ enum phase { PHASE_BEFORE_ANYTHING, PHASE_BEFORE_REASONING, PHASE_REASONING, PHA
 
 /* Calls in the reasoning. They are parsed aside and held back until it is known whether they were meant. */
 struct trial {
-    struct buffer text; /* empty if there is no trial */
-    size_t closed_at;   /* the length of `text` when the reasoning closed, or 0 */
+    struct buffer text;       /* empty if there is no trial */
+    size_t closed_at;         /* the length of `text` when the reasoning closed, or 0 */
+    struct grammar *grammar;  /* may be NULL */
+    struct token_list tokens; /* those in the reasoning */
+    size_t calls_end;         /* how many there are up to the last that closes a call */
     struct answer_parser parser;
     struct output output;
     size_t vetted; /* how many parts of the output are known to be calls of declared tools */
@@ -26,6 +29,7 @@ struct trial {
 struct output_parser {
     const struct tokenizer *tokenizer;
     int32_t open_reasoning, close_reasoning, open_call, close_call;
+    struct grammar *grammar;
     bool skip_special_tokens, tries_calls;
     int tokens, min_tokens, reasoning_tokens;
 
@@ -60,7 +64,8 @@ struct output_parser *output_parser_new(const struct tokenizer *tokenizer, const
         .open_call = options->calls.tools ? tokenizer_find_added(tokenizer, TAG_OPEN_CALL) : -1,
         .close_call = options->calls.tools ? tokenizer_find_added(tokenizer, TAG_CLOSE_CALL) : -1,
         .skip_special_tokens = options->skip_special_tokens,
-        .tries_calls = !options->constrained,
+        .grammar = options->grammar,
+        .tries_calls = !options->constrained || options->grammar,
         .min_tokens = options->min_tokens,
         .answer = {.calls = options->calls, .output = output},
     };
@@ -72,6 +77,7 @@ struct output_parser *output_parser_new(const struct tokenizer *tokenizer, const
 static void trial_free(struct trial *trial)
 {
     buffer_free(&trial->text);
+    free(trial->tokens.ids);
     answer_parser_free(&trial->parser);
     output_free(&trial->output);
     *trial = (struct trial){0};
@@ -167,13 +173,25 @@ static bool trial_stands(struct trial *trial)
     return !trial->parser.stray.length;
 }
 
+static bool meets_grammar(const struct trial *trial)
+{
+    struct grammar_matcher *matcher = grammar_matcher_new(trial->grammar, NULL, 0);
+    struct error unused;
+    size_t accepted = 0;
+    while (accepted < trial->calls_end && grammar_matcher_accept(matcher, trial->tokens.ids[accepted], &unused))
+        accepted++;
+    grammar_matcher_free(matcher);
+    return accepted == trial->calls_end;
+}
+
 /* Whether the trial's text would be calls and nothing else if it ended here. */
 static bool trial_is_whole(const struct trial *trial)
 {
     struct trial ended = {.parser = {.calls = trial->parser.calls, .output = &ended.output, .stops.matched = -1}};
     answer_parser_feed(&ended.parser, trial->text.data, trial->text.length);
     answer_parser_finish(&ended.parser, false);
-    bool whole = trial_stands(&ended) && !output_is_cut_off(&ended.output);
+    bool whole = trial_stands(&ended) && !output_is_cut_off(&ended.output) &&
+                 (!trial->grammar || (!ended.parser.repairs && meets_grammar(trial)));
     trial_free(&ended);
     return whole;
 }
@@ -200,6 +218,7 @@ static void begin_trial(struct output_parser *parser)
     struct trial *trial = &parser->trial;
     trial->parser = (struct answer_parser){
         .calls.tools = parser->answer.calls.tools, .output = &trial->output, .stops.matched = -1};
+    trial->grammar = parser->grammar;
     continue_trial(parser, CALL_OPEN, 1);
 }
 
@@ -229,7 +248,7 @@ static void open_call(struct output_parser *parser)
 {
     struct trial *trial = &parser->trial;
     if (trial->closed_at)
-        promote_trial(parser);
+        (trial->grammar ? dismiss_trial : promote_trial)(parser);
     else if (trial->text.length && trial->parser.state == ANSWER_TEXT && trial->parser.pending.length)
         dismiss_trial(parser); /* the tag before this one opened no call */
 
@@ -255,6 +274,16 @@ static bool reasoning_is_open(const struct output_parser *parser)
     return in_reasoning(parser) && !parser->trial.closed_at;
 }
 
+static void record_in_trial(struct output_parser *parser, int32_t token)
+{
+    struct trial *trial = &parser->trial;
+    if (!trial->grammar || trial->closed_at)
+        return;
+    token_list_append(&trial->tokens, token);
+    if (token == parser->close_call)
+        trial->calls_end = trial->tokens.count;
+}
+
 bool output_parser_feed(struct output_parser *parser, int32_t token)
 {
     bool nothing_said =
@@ -276,6 +305,7 @@ bool output_parser_feed(struct output_parser *parser, int32_t token)
         take_text(parser, CALL_CLOSE, 1);
     else if (!parser->skip_special_tokens || !tokenizer_is_special(parser->tokenizer, token))
         take_bytes(parser, token);
+    record_in_trial(parser, token);
     return !parser->answer.ended;
 }
 

@@ -7,10 +7,11 @@
  * reply before its answer has begun, or break a call.
  *
  * A call inside the reasoning is taken for one only if it is whole, names a declared tool, and is followed by nothing
- * but more calls. Otherwise the model was thinking about a call, and it stays reasoning. */
+ * but more calls. Otherwise the model was thinking about a call, and it stays reasoning. Under a grammar the call must
+ * also meet that, and end the turn: the model cannot stop inside its reasoning there, so a later call may repeat it. */
 #pragma once
 
-#include "engine/tokenizer/tokenizer.h"
+#include "engine/grammar/grammar.h"
 #include "server/chat/answer_parser.h"
 
 struct output_parser;
@@ -19,7 +20,8 @@ struct output_options {
     bool raw;                 /* everything is text, think tags included */
     bool starts_in_reasoning; /* from the prompt */
     bool continues;           /* the prompt ends in the middle of the reasoning or the text */
-    bool constrained;         /* by a grammar, which lets newlines lead and vouches for no call in the reasoning */
+    bool constrained;         /* by a grammar, which lets newlines lead */
+    struct grammar *grammar;  /* that one, if calls in the reasoning are to be tried against it; not owned */
     bool skip_special_tokens;
     bool include_stop_str_in_output;
     const char *const *stops; /* held as in engine/base/json.h, and copied; an empty one never matches */

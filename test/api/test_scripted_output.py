@@ -38,6 +38,38 @@ def test_a_call_at_the_end_of_the_reasoning_is_made_and_counted(api, scripted, e
     assert scripted.metric("deltad:repaired_tool_calls_total") == before + 1
 
 
+STRICT_EDIT = {**EDIT, "parameters": {**EDIT["parameters"], "required": ["count"]}, "strict": True}
+
+
+@pytest.mark.parametrize("bytewise", [False, True])
+def test_a_valid_call_of_a_strict_tool_at_the_end_of_the_reasoning_is_made(api, bytewise):
+    said = f"I plan.\n{call(text='é', count=1)}\n{call(count=2)}\n</think>\n\n"
+    expected = Reply("I plan.", "", [("edit", {"text": "é", "count": 1}), ("edit", {"count": 2})], "calls")
+    assert api.ask(script(said, bytewise), [STRICT_EDIT], thinking=True) == expected
+
+
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        call(count="soon"),
+        call(text="a"),
+        "<tool_call>\n<function=edit>",
+        call(count=1) + call(count="soon"),
+        call(count=1) + call(text="a").removesuffix("\n</tool_call>"),
+    ],
+    ids=["type", "required", "unclosed", "second", "second unclosed"],
+)
+def test_an_invalid_call_of_a_strict_tool_stays_reasoning(scripted, reasoning):
+    api = Chat(scripted, streams=False)
+    reply = api.ask(script(f"{reasoning}\n</think>\n\n"), [STRICT_EDIT], thinking=True)
+    assert (reply, is_flagged(api, reply)) == (Reply(reasoning), True)
+
+
+def test_a_strict_call_that_is_repeated_after_the_reasoning_is_made_once(api):
+    reply = api.ask(script(f"{call(count=1)}\n</think>\n\n{call(count=1)}"), [STRICT_EDIT], thinking=True)
+    assert reply == Reply(call(count=1), "", [("edit", {"count": 1})], "calls")
+
+
 def test_naming_the_end_of_the_turn_as_a_stop_token_changes_nothing(scripted):
     stops = tokenize(scripted, prompt="<|im_end|>")
     reply = Chat(scripted, streams=False).ask(script(call(count=1)), [EDIT], thinking=True, stop_token_ids=stops)

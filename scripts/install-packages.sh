@@ -9,6 +9,7 @@ declare -A groups=(
     [cuda]="g++"
     [python]="python3 python3-venv"
     [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev"
+    [ops]="chromium chromium-driver fonts-dejavu-core prometheus"
     [lint]="clang-format-14 clang-tidy-14 libomp-14-dev shellcheck"
 )
 

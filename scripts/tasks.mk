@@ -4,6 +4,7 @@
 #   make test        everything that needs no GPU and no large download; ARGS go to pytest
 #   make test-gpu    the tests that need a GPU
 #   make test-real   the tests that download published weights
+#   make test-ops    the tests that need Prometheus, Chromium or guidellm
 #   make fuzz        a short run of each fuzz target, or of those in ARGS; FUZZ_SECONDS=600 searches for that long
 #   make lint        format checks and static analysis
 #   make format      rewrite the sources in the project's format
@@ -11,7 +12,7 @@
 #
 # PYTHON=... names an interpreter that already has the requirements, instead of the environments made here.
 
-TASKS := run test test-gpu test-real fuzz lint format oracle
+TASKS := run test test-gpu test-real test-ops fuzz lint format oracle
 .PHONY: $(TASKS) test-programs gpu-test-programs gpu-test-setup
 
 # A task installs and then builds, so tasks run in turn and each builds in a parallel make of its own.
@@ -22,11 +23,14 @@ PARALLEL = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc
 
 ifeq ($(origin PYTHON),command line)
 ORACLE_PYTHON := $(PYTHON)
+OPS_PYTHON := $(PYTHON)
 else
 PYTHON := .venv/bin/python
 ORACLE_PYTHON := .venv-oracle/bin/python
+OPS_PYTHON := .venv-ops/bin/python
 ENVIRONMENT := .venv/installed
 ORACLE_ENVIRONMENT := .venv-oracle/installed
+OPS_ENVIRONMENT := .venv-ops/installed
 endif
 export DELTAD_BINARY ?= $(abspath $(BUILD))/deltad
 
@@ -39,7 +43,8 @@ TYPED_PYTHON = $(shell find scripts test -name '*.py' ! -name 'test_*.py' ! -nam
 .venv/installed: requirements.txt
 .venv-oracle/installed: requirements-oracle.txt requirements.txt
 .venv-cuda/installed: requirements-cuda.txt
-.venv/installed .venv-oracle/installed .venv-cuda/installed:
+.venv-ops/installed: requirements-ops.txt requirements.txt
+.venv/installed .venv-oracle/installed .venv-cuda/installed .venv-ops/installed:
 	@scripts/install-packages.sh python
 	python3 -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
@@ -69,7 +74,7 @@ test: $(ENVIRONMENT)
 	@scripts/install-packages.sh build test
 	@$(MAKE) $(PARALLEL) test-programs
 	scripts/run-criterion.sh $(UNIT_TESTS) $(KERNEL_TESTS)
-	$(PYTHON) -m pytest -m 'not gpu and not real' $(ARGS)
+	$(PYTHON) -m pytest -m 'not gpu and not real and not ops' $(ARGS)
 
 gpu-test-setup:
 	@$(LIST_GPUS) || { echo 'make test-gpu: no NVIDIA GPU was found' >&2; exit 1; }
@@ -85,6 +90,11 @@ test-real: $(ORACLE_ENVIRONMENT)
 	@scripts/install-packages.sh build
 	@$(MAKE) $(PARALLEL) $(BUILD)/deltad
 	$(ORACLE_PYTHON) -m pytest -m real $(ARGS)
+
+test-ops: $(OPS_ENVIRONMENT)
+	@scripts/install-packages.sh build ops
+	@$(MAKE) $(PARALLEL) $(BUILD)/deltad $(BUILD)/test/api/scripted
+	$(OPS_PYTHON) -m pytest -m ops test/ops $(ARGS)
 
 FUZZ_CC ?= clang-14
 # Warnings are left to the other builds.

@@ -18,6 +18,7 @@ static const double token_gap_bounds[MAX_BUCKETS] = {0.01, 0.025, 0.05, 0.075, 0
                                                      0.75, 1,     2.5,  5,     7.5, 10,   20,  40,  80,  INFINITY};
 static const double phase_bounds[MAX_BUCKETS] = {0.3, 0.5, 0.8, 1,  1.5, 2,   2.5, 5,   10,   15,   20,
                                                  30,  40,  50,  60, 120, 240, 480, 960, 1920, 7680, INFINITY};
+static const double choice_bounds[MAX_BUCKETS] = {1, 2, 5, 10, 20, INFINITY};
 
 static const struct histogram_kind {
     const char *name;
@@ -44,7 +45,13 @@ static const struct histogram_kind {
                                          "Tokens in a request's longest choice."},
     [HISTOGRAM_MAX_TOKENS_PARAMETER] = {"vllm:request_params_max_tokens", NULL,
                                         "A request's max_tokens, cut to what the context leaves."},
+    [HISTOGRAM_COMPUTED_TOKENS] = {"vllm:request_prefill_kv_computed_tokens", NULL,
+                                   "Tokens of a request's prompt that did not come from the cache."},
+    [HISTOGRAM_CHOICES_PARAMETER] = {"vllm:request_params_n", choice_bounds, "A request's n."},
 };
+
+static const struct histogram_kind former_inter_token_latency = {
+    "vllm:time_per_output_token_seconds", token_gap_bounds, "The former name of vllm:inter_token_latency_seconds."};
 
 static const char *const end_names[END_COUNT] = {
     [END_STOP] = "stop", [END_LENGTH] = "length", [END_CANCELLED] = "abort", [END_ERROR] = "error"};
@@ -107,14 +114,14 @@ void metrics_free(struct metrics *metrics)
     free(metrics);
 }
 
-static const double *bounds_of(const struct metrics *metrics, enum histogram_id histogram)
+static const double *bounds_of(const struct metrics *metrics, const struct histogram_kind *kind)
 {
-    return histogram_kinds[histogram].bounds ? histogram_kinds[histogram].bounds : metrics->token_bounds;
+    return kind->bounds ? kind->bounds : metrics->token_bounds;
 }
 
 void metrics_observe(struct metrics *metrics, enum histogram_id histogram, double value)
 {
-    const double *bounds = bounds_of(metrics, histogram);
+    const double *bounds = bounds_of(metrics, &histogram_kinds[histogram]);
     int bucket = 0;
     while (value > bounds[bucket])
         bucket++;
@@ -168,6 +175,11 @@ static void print_engine_state(const struct metrics *metrics, struct engine_stat
          "Prompt tokens reused, from either tier."},
         {"vllm:prompt_tokens_cached_total", "counter", (double)stats.cached_tokens,
          "Prompt tokens that were not computed."},
+        {"vllm:gpu_cache_usage_perc", "gauge", fuller_pool, "The former name of vllm:kv_cache_usage_perc."},
+        {"vllm:gpu_prefix_cache_queries_total", "counter", (double)stats.queried_tokens,
+         "The former name of vllm:prefix_cache_queries_total."},
+        {"vllm:gpu_prefix_cache_hits_total", "counter", (double)stats.cached_tokens,
+         "The former name of vllm:prefix_cache_hits_total."},
         {"deltad:prefix_cache_matched_tokens_total", "counter", (double)stats.matched_tokens,
          "Prompt tokens that the cache had seen, with or without a state to start from."},
         {"deltad:prefix_cache_nodes", "gauge", (double)stats.tree_nodes, "Nodes in the prefix tree."},
@@ -251,12 +263,12 @@ static void print_bound(struct buffer *out, double bound)
         buffer_printf(out, bound == floor(bound) ? "%.1f" : "%g", bound);
 }
 
-static void print_histogram(const struct metrics *metrics, enum histogram_id id, const struct histogram *histogram,
-                            struct buffer *out)
+static void print_histogram(const struct metrics *metrics, const struct histogram_kind *kind,
+                            const struct histogram *histogram, struct buffer *out)
 {
-    const char *name = histogram_kinds[id].name, *labels = metrics->labels.data;
-    const double *bounds = bounds_of(metrics, id);
-    print_heading(out, name, "histogram", histogram_kinds[id].help);
+    const char *name = kind->name, *labels = metrics->labels.data;
+    const double *bounds = bounds_of(metrics, kind);
+    print_heading(out, name, "histogram", kind->help);
 
     uint64_t count = 0;
     for (int bucket = 0; bucket == 0 || !isinf(bounds[bucket - 1]); bucket++) {
@@ -283,5 +295,6 @@ void metrics_print(struct metrics *metrics, struct buffer *out)
     print_requests(metrics, tallies.requests, out);
     print_counters(metrics, tallies.counters, out);
     for (int id = 0; id < HISTOGRAM_COUNT; id++)
-        print_histogram(metrics, id, &tallies.histograms[id], out);
+        print_histogram(metrics, &histogram_kinds[id], &tallies.histograms[id], out);
+    print_histogram(metrics, &former_inter_token_latency, &tallies.histograms[HISTOGRAM_INTER_TOKEN_LATENCY], out);
 }

@@ -271,6 +271,7 @@ static void generation_end(struct generation *generation, enum engine_end end, c
         return;
     if (!job->abandoned) {
         metrics_observe(metrics, HISTOGRAM_MAX_GENERATION_TOKENS, (double)job->most_output_tokens);
+        metrics_observe(metrics, HISTOGRAM_CHOICES_PARAMETER, job->request.choices);
         job->sink->finish(job->reply, &job->totals);
     }
     job_free(job);

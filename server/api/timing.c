@@ -26,5 +26,6 @@ void timing_finish(const struct timing *timing, struct metrics *metrics, const s
     if (tokens > 1)
         metrics_observe(metrics, HISTOGRAM_TIME_PER_OUTPUT_TOKEN, (last_token - first_token) / (tokens - 1));
     metrics_observe(metrics, HISTOGRAM_PROMPT_TOKENS, (double)usage->prompt_tokens);
+    metrics_observe(metrics, HISTOGRAM_COMPUTED_TOKENS, (double)(usage->prompt_tokens - usage->cached_tokens));
     metrics_observe(metrics, HISTOGRAM_GENERATION_TOKENS, tokens);
 }

@@ -75,6 +75,7 @@ static void convolve(float out[DIM], const struct head *head, int row, int first
         const float *in = conv_input(head->args, segment, segment->position + row - WINDOW_ROWS + tap);
         if (!in)
             continue;
+#pragma omp simd
         for (int i = 0; i < DIM; i++)
             out[i] += weights[i * CONV_WIDTH + tap] * in[first_channel + i];
     }

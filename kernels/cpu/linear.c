@@ -6,7 +6,7 @@
 
 enum {
     BAND_OUTPUTS = 48,
-    SWIGLU_ROWS = 64, /* whose bottom halves wait on the stack */
+    SWIGLU_ROWS = 256, /* whose bottom halves wait on the stack */
 };
 
 static void add_and_norm(const struct device *device, const struct linear_args *args, size_t row)

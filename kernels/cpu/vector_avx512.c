@@ -1,10 +1,13 @@
 /* The inner loops for x86-64 with AVX-512. They give the same bits as those for AVX2. Any thread.
  *
  * A register holds the VECTOR_LANES sums of two outputs, one in each half. A product is cut into register tiles of 6
- * rows by 4 such pairs: 24 sums, 4 weights and 1 input. */
+ * rows by 4 such pairs: 24 sums, 4 weights and 1 input. For many rows, the weights are first widened and paired, once,
+ * into a panel that stays in the L2 cache. */
 #include "kernels/cpu/vector.h"
 
 #ifdef __x86_64__
+
+#include <sys/param.h>
 
 #include "kernels/cpu/vector_x86.h"
 
@@ -19,6 +22,8 @@ enum {
     REGISTER_OUTPUTS = 2 * REGISTER_PAIRS,
     RUN_VECTORS = VECTOR_RUN / REGISTER_FLOATS,
     UPPER_HALF = 0xFF00,
+    PANEL_FLOATS = 1 << 16,
+    PANEL_LEAST_ROWS = 24,
 };
 
 SPECIALISED __m512 load_pair(const char *low, const char *high, enum format format)
@@ -46,26 +51,42 @@ SPECIALISED __m256 sum_lanes(const __m512 pairs[REGISTER_PAIRS])
     return _mm512_castps512_ps256(_mm512_permutexvar_ps(by_output, ones));
 }
 
-SPECIALISED void multiply_tile(const struct product *product, enum format format, size_t first_row, int rows,
-                               size_t first_output)
+/* VECTOR_LANES columns of a tile's outputs. It also asks for as many bytes of the next tile. */
+SPECIALISED void load_pairs(__m512 pairs[REGISTER_PAIRS], const struct product *product, enum format format,
+                            size_t first_output, size_t column)
+{
+    size_t value_bytes = format_bytes(format), row_bytes = product->columns * value_bytes;
+    const char *tile = (const char *)product->weight + first_output * row_bytes;
+#pragma GCC unroll 8
+    for (size_t pair = 0; pair < REGISTER_PAIRS; pair++) {
+        const char *values = tile + 2 * pair * row_bytes + column * value_bytes;
+        pairs[pair] = load_pair(values, values + row_bytes, format);
+    }
+    const char *ahead = tile + REGISTER_OUTPUTS * (row_bytes + column * value_bytes);
+#pragma GCC unroll 8
+    for (size_t line = 0; line < value_bytes; line++)
+        __builtin_prefetch(ahead + line * CACHE_LINE_BYTES, 0, PREFETCH_TO_L2);
+}
+
+/* Where a panel keeps what load_pairs() gives. */
+static inline size_t panel_index(const struct product *product, size_t first_output, size_t column)
+{
+    return (first_output * product->columns + REGISTER_OUTPUTS * column) / REGISTER_FLOATS;
+}
+
+/* With a `panel`, the product's own weights are not read. */
+SPECIALISED void multiply_tile(const struct product *product, enum format format, const __m512 *panel, size_t first_row,
+                               int rows, size_t first_output)
 {
     size_t columns = product->columns;
-    size_t value_bytes = format_bytes(format), row_bytes = columns * value_bytes;
     const float *in = product->in + first_row * columns;
-    const char *weight = (const char *)product->weight + first_output * row_bytes;
-    const char *next_tile = weight + REGISTER_OUTPUTS * row_bytes;
 
     __m512 sums[REGISTER_ROWS][REGISTER_PAIRS] = {0};
     for (size_t column = 0; column < columns; column += VECTOR_LANES) {
-        __m512 weights[REGISTER_PAIRS];
-#pragma GCC unroll 8
-        for (size_t pair = 0; pair < REGISTER_PAIRS; pair++) {
-            const char *values = weight + 2 * pair * row_bytes + column * value_bytes;
-            weights[pair] = load_pair(values, values + row_bytes, format);
-        }
-#pragma GCC unroll 8
-        for (size_t line = 0; line < value_bytes; line++, next_tile += CACHE_LINE_BYTES)
-            __builtin_prefetch(next_tile, 0, PREFETCH_TO_L2);
+        __m512 loaded[REGISTER_PAIRS];
+        const __m512 *weights = panel ? panel + panel_index(product, first_output, column) : loaded;
+        if (!panel)
+            load_pairs(loaded, product, format, first_output, column);
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++) {
             __m512 inputs = _mm512_broadcast_f32x8(_mm256_loadu_ps(in + row * columns + column));
@@ -80,39 +101,65 @@ SPECIALISED void multiply_tile(const struct product *product, enum format format
         _mm256_storeu_ps(product->out + (first_row + row) * product->out_stride + first_output, sum_lanes(sums[row]));
 }
 
-SPECIALISED void multiply_rows(const struct product *product, enum format format, int first_row, int rows)
+SPECIALISED void multiply_rows(const struct product *product, enum format format, const __m512 *panel, int first_row,
+                               int rows)
 {
-    for (int output = 0; output + REGISTER_OUTPUTS <= product->outputs; output += REGISTER_OUTPUTS)
-        multiply_tile(product, format, first_row, rows, output);
+    for (int output = 0; output < product->outputs; output += REGISTER_OUTPUTS)
+        multiply_tile(product, format, panel, first_row, rows, output);
 }
 
-SPECIALISED void multiply_format(const struct product *product, enum format format)
+SPECIALISED void multiply_tiles(const struct product *product, enum format format, const __m512 *panel)
 {
     int row = 0;
     for (; row + REGISTER_ROWS <= product->rows; row += REGISTER_ROWS)
-        multiply_rows(product, format, row, REGISTER_ROWS);
+        multiply_rows(product, format, panel, row, REGISTER_ROWS);
     for (; row + 4 <= product->rows; row += 4)
-        multiply_rows(product, format, row, 4);
+        multiply_rows(product, format, panel, row, 4);
     for (; row + 2 <= product->rows; row += 2)
-        multiply_rows(product, format, row, 2);
+        multiply_rows(product, format, panel, row, 2);
     if (row < product->rows)
-        multiply_rows(product, format, row, 1);
+        multiply_rows(product, format, panel, row, 1);
 }
 
-AVX512 static void multiply(const struct product *product)
+AVX512 static void multiply_through_panel(const struct product *product)
+{
+    __m512 panel[PANEL_FLOATS / REGISTER_FLOATS];
+    for (int output = 0; output < product->outputs; output += REGISTER_OUTPUTS)
+        for (int column = 0; column < product->columns; column += VECTOR_LANES)
+            load_pairs(panel + panel_index(product, output, column), product, product->format, output, column);
+    multiply_tiles(product, FORMAT_F32, panel);
+}
+
+AVX512 static void multiply_directly(const struct product *product)
 {
     if (product->format == FORMAT_BF16)
-        multiply_format(product, FORMAT_BF16);
+        multiply_tiles(product, FORMAT_BF16, NULL);
     else if (product->format == FORMAT_F16)
-        multiply_format(product, FORMAT_F16);
+        multiply_tiles(product, FORMAT_F16, NULL);
     else
-        multiply_format(product, FORMAT_F32);
+        multiply_tiles(product, FORMAT_F32, NULL);
+}
 
-    struct product rest = *product;
-    rest.outputs %= REGISTER_OUTPUTS;
-    size_t done = product->outputs - rest.outputs;
-    rest.out += done;
-    rest.weight = (const char *)rest.weight + done * rest.columns * format_bytes(rest.format);
+static struct product some_outputs(const struct product *product, int first, int count)
+{
+    struct product some = *product;
+    some.out += first;
+    some.weight = (const char *)some.weight + format_bytes(some.format) * first * some.columns;
+    some.outputs = count;
+    return some;
+}
+
+static void multiply(const struct product *product)
+{
+    int tiled = product->outputs / REGISTER_OUTPUTS * REGISTER_OUTPUTS;
+    int panel_outputs = PANEL_FLOATS / product->columns / REGISTER_OUTPUTS * REGISTER_OUTPUTS;
+    bool widens = product->rows >= PANEL_LEAST_ROWS && panel_outputs > 0;
+    int step = widens ? panel_outputs : tiled;
+    for (int first = 0; first < tiled; first += step) {
+        struct product some = some_outputs(product, first, MIN(step, tiled - first));
+        (widens ? multiply_through_panel : multiply_directly)(&some);
+    }
+    struct product rest = some_outputs(product, tiled, product->outputs - tiled);
     if (rest.outputs)
         vector_avx2_multiply(&rest);
 }

@@ -3,7 +3,7 @@
 #include "test/kernels/cases.h"
 #include "test/kernels/host.h"
 
-enum { ROWS = 71, COLUMNS = 136, MATRIX_ROWS = 206, STRIDE = 208 };
+enum { ROWS = 263, COLUMNS = 136, MATRIX_ROWS = 206, STRIDE = 208 };
 
 Test(formats, known_values_convert)
 {
@@ -128,24 +128,38 @@ Test(linear, a_row_has_the_same_bits_alone_or_in_a_batch_on_any_threads)
     }
 }
 
+static void expect_the_bits_of_avx2(struct stage *stage, enum format format, int columns)
+{
+    enum { MOST_ROWS = 31, OUTPUTS = 43 };
+    float wide[MOST_ROWS * OUTPUTS], narrow[MOST_ROWS * OUTPUTS];
+    struct product product = {
+        .out_stride = OUTPUTS,
+        .in = table_random(stage, FORMAT_F32, MOST_ROWS, columns, 1, 2).data,
+        .weight = table_random(stage, format, OUTPUTS, columns, 2, 2).data,
+        .format = format,
+        .outputs = OUTPUTS,
+        .columns = columns,
+    };
+    for (product.rows = 1; product.rows <= MOST_ROWS; product.rows++) {
+        product.out = wide;
+        vector_avx512()->multiply(&product);
+        product.out = narrow;
+        vector_avx2()->multiply(&product);
+        cr_assert_arr_eq(wide, narrow, sizeof(float) * product.rows * OUTPUTS);
+    }
+}
+
+/* The widths fit one panel, several, and none. */
 Test(linear, avx512_gives_the_bits_of_avx2_in_every_shape_of_tile)
 {
-    enum { MOST_ROWS = 13 };
+    static const int widths[] = {COLUMNS, 3584, 8200};
     if (!vector_avx512())
         cr_skip_test("this processor has no AVX-512");
     struct stage stage;
     host_open(&stage, PATH_BEST);
-    struct matrix matrix = matrix_random(&stage, MATRIX_ROWS, COLUMNS, true);
-    struct linear_args wide = full_args(&stage, &matrix, EPILOGUE_NONE);
-    struct linear_args narrow = full_args(&stage, &matrix, EPILOGUE_NONE);
-    for (int rows = 1; rows <= MOST_ROWS; rows++) {
-        wide.rows = narrow.rows = rows;
-        stage.device->vector = vector_avx512();
-        cpu_ops.linear(stage.device, &wide);
-        stage.device->vector = vector_avx2();
-        cpu_ops.linear(stage.device, &narrow);
-        cr_assert_arr_eq(wide.out, narrow.out, sizeof(float) * rows * STRIDE);
-    }
+    for (enum format format = FORMAT_F32; format <= FORMAT_BF16; format++)
+        for (int i = 0; i < LENGTH(widths); i++)
+            expect_the_bits_of_avx2(&stage, format, widths[i]);
     host_close(&stage);
 }
 

@@ -4,12 +4,13 @@
 #include <unistd.h>
 
 #include "engine/base/clock.h"
+#include "server/systemd.h"
 
 #define REDRAW_SECONDS 0.1
 #define ERASE_REST_OF_LINE "\033[K"
 
 /* The whole line fits 80 columns. */
-enum { LABEL_COLUMNS = 31 };
+enum { LABEL_COLUMNS = 31, STATUS_BYTES = 256 };
 static const char full_bar[] = "####################";
 
 static void draw(const struct progress *progress)
@@ -23,9 +24,19 @@ static void draw(const struct progress *progress)
             done / (clock_now() - progress->started), unit->name);
 }
 
+static void report(const struct progress *progress)
+{
+    const struct progress_unit *unit = progress->unit;
+    char status[STATUS_BYTES];
+    snprintf(status, sizeof status, "%s: %.*f %s", progress->label, unit->decimals, (double)progress->done / unit->size,
+             unit->name);
+    systemd_progress(status);
+}
+
 struct progress progress_start(const char *label, const struct progress_unit *unit)
 {
-    return (struct progress){.label = isatty(STDERR_FILENO) ? label : NULL, .unit = unit, .started = clock_now()};
+    return (struct progress){
+        .label = label, .on_terminal = isatty(STDERR_FILENO), .unit = unit, .started = clock_now()};
 }
 
 void progress_advance(struct progress *progress, size_t amount, int64_t total)
@@ -34,13 +45,13 @@ void progress_advance(struct progress *progress, size_t amount, int64_t total)
     progress->total = total;
     if (progress->label && progress->done && clock_now() - progress->drawn >= REDRAW_SECONDS) {
         progress->drawn = clock_now();
-        draw(progress);
+        (progress->on_terminal ? draw : report)(progress);
     }
 }
 
 void progress_finish(const struct progress *progress)
 {
-    if (progress->label && progress->done) {
+    if (progress->label && progress->on_terminal && progress->done) {
         draw(progress);
         fputc('\n', stderr);
     }

@@ -1,6 +1,7 @@
-/* A progress bar, drawn only when standard error is a terminal. The main thread. */
+/* Progress, as a bar where standard error is a terminal and as a service's status under systemd. The main thread. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -12,7 +13,8 @@ struct progress_unit {
 };
 
 struct progress {
-    const char *label; /* NULL draws nothing */
+    const char *label; /* NULL shows nothing */
+    bool on_terminal;
     const struct progress_unit *unit;
     double started, drawn;
     int64_t done, total;

@@ -1,15 +1,16 @@
 #include "server/serve.h"
 
-#include <semaphore.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "engine/base/log.h"
+#include "engine/base/memory.h"
 #include "engine/checkpoint/check.h"
 #include "server/api/api.h"
 #include "server/hub/hub.h"
+#include "server/lifecycle.h"
 #include "server/settings.h"
+#include "server/systemd.h"
 
 struct serve_settings {
     const char *model;
@@ -18,7 +19,9 @@ struct serve_settings {
     bool accepts_any_name, forces_answer;
     const char *host;
     int port;
+    double shutdown_timeout;
     enum log_level log_level;
+    enum log_format log_format;
     struct engine_options engine;
 };
 
@@ -36,8 +39,12 @@ static const struct setting server_settings[] = {
     {"host", "ADDRESS", setting_text, FIELD(host), .fallback = "127.0.0.1", .help = "the address to listen on"},
     {"port", "PORT", setting_integer, FIELD(port), .fallback = "8000", .maximum = 65535,
      .help = "the port to listen on; 0 takes a free one"},
+    {"shutdown-timeout", "SECONDS", setting_number, FIELD(shutdown_timeout), .fallback = "30", .maximum = 1e6,
+     .help = "how long open requests may go on after SIGTERM"},
     {"log-level", "debug|info|warning|error", setting_choice, FIELD(log_level), .fallback = "info",
      .help = "the least serious lines to log"},
+    {"log-format", "text|json", setting_choice, FIELD(log_format), .fallback = "text",
+     .help = "json logs one object a line"},
     {0},
 };
 
@@ -45,29 +52,6 @@ static const char usage[] = "Usage: deltad [serve] MODEL [flags]   serve a model
                             "       deltad plan MODEL [flags]      print how serving it would divide memory\n"
                             "       deltad pull MODEL              download a model and print its folder\n"
                             "       deltad bench [flags]           measure the engine against its device's limits";
-
-static sem_t stop_requested;
-
-static void request_stop(void)
-{
-    sem_post(&stop_requested);
-}
-
-static void on_signal(int number)
-{
-    (void)number;
-    request_stop();
-}
-
-/* Until now either signal has ended the process at once, and a second one still does. */
-static void catch_stop_signals(void)
-{
-    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART | SA_RESETHAND};
-    sem_init(&stop_requested, 0, 0);
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-    sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
-}
 
 static void announce(const struct served_model *model, const struct listener *listener)
 {
@@ -77,21 +61,26 @@ static void announce(const struct served_model *model, const struct listener *li
     log_info("listening on %s", listener->url);
     log_info("try: curl %s/v1/chat/completions -d '{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}]}'",
              listener->url);
+
+    char *status = string_format("serving %s on %s at %s", model->names[0], info->device, listener->url);
+    systemd_ready(status);
+    free(status);
 }
 
-static bool serve_until_stopped(const struct served_model *model, const struct listener *listener, struct error *err)
+static bool serve_until_stopped(const struct serve_settings *settings, const struct served_model *model,
+                                const struct listener *listener, struct error *err)
 {
-    catch_stop_signals();
-    struct api *api = api_start(model, listener, request_stop, err);
+    lifecycle_catch_signals();
+    struct api *api = api_start(model, listener, lifecycle_abort, err);
     if (!api)
         return false;
     announce(model, listener);
-    while (sem_wait(&stop_requested) != 0)
-        continue;
+    lifecycle_run(api, model->engine, settings->shutdown_timeout);
     api_stop(api);
 
     /* The device may be stuck, and so would be any exit handler that calls its driver. */
     if (engine_failure(model->engine)) {
+        systemd_status(engine_failure(model->engine)->message);
         log_error("exiting because the engine has failed");
         _Exit(EXIT_FAILURE);
     }
@@ -118,11 +107,20 @@ static bool load_and_serve(const struct serve_settings *settings, const struct l
     options.engine.folder = folder;
     /* Before the tokenizer is read, whose faults would be mere symptoms of another family or format. */
     struct served_model *model = checkpoint_check(folder, err) ? served_model_open(&options, err) : NULL;
-    bool served = model && serve_until_stopped(model, listener, err);
+    bool served = model && serve_until_stopped(settings, model, listener, err);
     if (model)
         served_model_close(model);
     free(folder);
     return served;
+}
+
+static bool open_listener(struct listener *listener, const struct serve_settings *settings, struct error *err)
+{
+    int passed;
+    if (!systemd_passed_socket(&passed, err))
+        return false;
+    return passed == SYSTEMD_NO_SOCKET ? listener_bind(listener, settings->host, settings->port, err)
+                                       : listener_adopt(listener, passed, err);
 }
 
 static bool serve(const struct serve_settings *settings, struct error *err)
@@ -130,8 +128,9 @@ static bool serve(const struct serve_settings *settings, struct error *err)
     if (!settings->model)
         return error_set(err, ERROR_INVALID, "name a model to serve: deltad MODEL; --help says more");
 
+    systemd_begin_loading();
     struct listener listener;
-    if (!listener_bind(&listener, settings->host, settings->port, err))
+    if (!open_listener(&listener, settings, err))
         return false;
     bool served = load_and_serve(settings, &listener, err);
     listener_close(&listener);
@@ -174,9 +173,11 @@ static int run_command(bool (*command)(const struct serve_settings *, struct err
 
     struct error err;
     bool parsed = settings_parse(groups, argc, argv, &err);
-    if (parsed)
-        log_set_level(settings.log_level);
+    log_set_level(settings.log_level);
+    log_set_format(settings.log_format);
     bool succeeded = parsed && command(&settings, &err);
+    if (!succeeded)
+        systemd_status(err.message);
     free((void *)settings.names.items);
     return succeeded ? EXIT_SUCCESS : settings_report_failure(&err);
 }

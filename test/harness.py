@@ -77,7 +77,7 @@ class Daemon:
         assert status == self.expected_status, f"deltad exited with {status}:\n{log}"
 
     def _wait_for_port(self) -> int:
-        ready = re.compile(r"listening on http://\S+:(\d+)\s")
+        ready = re.compile(r"listening on http://\S+:(\d+)[\s\"]")
         wait_until(lambda: self.process.poll() is not None or ready.search(self.log()), "the daemon to listen")
         match = ready.search(self.log())
         assert match, f"deltad exited with {self.process.returncode}:\n{self.log()}"

@@ -1,25 +1,154 @@
 #include "engine/base/log.h"
 
+#include <ctype.h>
 #include <stdarg.h>
+#include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "engine/base/utf8.h"
+
+enum { MESSAGE_BYTES = 2048, LINE_BYTES = 8 * MESSAGE_BYTES, NANOSECONDS_PER_MILLISECOND = 1000000 };
+
+/* Not on the heap, whose exhaustion is logged too. There is room for a message that is all escapes. */
+struct line {
+    char text[LINE_BYTES];
+    size_t length;
+};
+
+static const struct {
+    const char *name, *journal_prefix;
+} levels[] = {{"debug", "<7>"}, {"info", "<6>"}, {"warning", "<4>"}, {"error", "<3>"}};
 
 static enum log_level threshold = LOG_LEVEL_INFO;
+static enum log_format line_format;
+static bool to_journal;
+static void (*_Atomic current_observer)(const char *message);
+
+/* The variable is inherited by programs whose output goes elsewhere, so it names the stream. */
+static bool stderr_is_journal(void)
+{
+    const char *journal = getenv("JOURNAL_STREAM");
+    struct stat stream;
+    if (!journal || fstat(STDERR_FILENO, &stream) != 0)
+        return false;
+    char identity[sizeof "18446744073709551615:18446744073709551615"];
+    snprintf(identity, sizeof identity, "%ju:%ju", (uintmax_t)stream.st_dev, (uintmax_t)stream.st_ino);
+    return strcmp(identity, journal) == 0;
+}
 
 void log_set_level(enum log_level level)
 {
     threshold = level;
 }
 
-void log_line(enum log_level level, const char *format, ...)
+void log_set_format(enum log_format format)
 {
-    static const char *const labels[] = {"debug: ", "", "warning: ", "error: "};
+    line_format = format;
+    to_journal = stderr_is_journal();
+}
+
+void log_observe(void (*observer)(const char *message))
+{
+    current_observer = observer;
+}
+
+__attribute__((format(printf, 2, 3))) static void append(struct line *line, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line->text + line->length, sizeof line->text - line->length, format, arguments);
+    va_end(arguments);
+    line->length += strlen(line->text + line->length);
+}
+
+/* As a JSON string. */
+static void append_quoted(struct line *line, const char *text)
+{
+    append(line, "\"");
+    for (const char *end = text + strlen(text); text < end;) {
+        int32_t character;
+        size_t length = utf8_decode(text, (size_t)(end - text), &character);
+        if (character < ' ')
+            append(line, "\\u%04x", (unsigned)(character < 0 ? UTF8_REPLACEMENT : character));
+        else
+            append(line, "%s%.*s", character == '"' || character == '\\' ? "\\" : "", (int)length, text);
+        text += length;
+    }
+    append(line, "\"");
+}
+
+static bool is_plain_word(const char *text)
+{
+    for (const char *next = text; *next; next++)
+        if (!isgraph((unsigned char)*next) || strchr("\"\\=", *next))
+            return false;
+    return *text;
+}
+
+static void append_value(struct line *line, const struct log_field *field)
+{
+    if (!field->text)
+        append(line, "%.*f", field->decimals, field->number);
+    else if (line_format == LOG_FORMAT_TEXT && is_plain_word(field->text))
+        append(line, "%s", field->text);
+    else
+        append_quoted(line, field->text);
+}
+
+static void open_json_line(struct line *line, enum log_level level, const char *message)
+{
+    struct timespec now;
+    char seconds[sizeof "2000-01-01T00:00:00"];
+    clock_gettime(CLOCK_REALTIME, &now);
+    strftime(seconds, sizeof seconds, "%FT%T", gmtime_r(&now.tv_sec, &(struct tm){0}));
+    append(line, "{\"time\":\"%s.%03ldZ\",\"level\":\"%s\",\"message\":", seconds,
+           now.tv_nsec / NANOSECONDS_PER_MILLISECOND, levels[level].name);
+    append_quoted(line, message);
+}
+
+/* The journal adds the program's name itself. */
+static void open_text_line(struct line *line, enum log_level level, const char *message)
+{
+    if (!to_journal)
+        append(line, "deltad: ");
+    if (level != LOG_LEVEL_INFO)
+        append(line, "%s: ", levels[level].name);
+    for (const char *next = message; *next; next++)
+        append(line, "%c", iscntrl((unsigned char)*next) ? ' ' : *next);
+}
+
+void log_fields(enum log_level level, const char *message, const struct log_field *fields, size_t count)
+{
+    void (*observer)(const char *) = current_observer;
+    if (observer && level == LOG_LEVEL_INFO)
+        observer(message);
     if (level < threshold)
         return;
 
-    char line[2048];
+    bool json = line_format == LOG_FORMAT_JSON;
+    struct line line = {0};
+    if (to_journal)
+        append(&line, "%s", levels[level].journal_prefix);
+    (json ? open_json_line : open_text_line)(&line, level, message);
+    for (size_t i = 0; i < count; i++) {
+        append(&line, json ? ",\"%s\":" : " %s=", fields[i].name);
+        append_value(&line, &fields[i]);
+    }
+    append(&line, json ? "}\n" : "\n");
+    fputs(line.text, stderr);
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+    char message[MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
+    vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "deltad: %s%s\n", labels[level], line);
+    log_fields(level, message, NULL, 0);
 }

@@ -1,8 +1,6 @@
 #include "engine/base/utf8.h"
 
-#include <utf8proc.h>
-
-enum { LONGEST_CHARACTER = 4, FIRST_CONTINUATION = 0x80, LAST_CONTINUATION = 0xBF };
+enum { LONGEST_CHARACTER = 4, FIRST_CONTINUATION = 0x80, LAST_CONTINUATION = 0xBF, LAST_CODE_POINT = 0x10FFFF };
 
 /* Unicode's table of well-formed sequences. The second byte rules out overlong forms, surrogates and excess. */
 static const struct form {
@@ -68,8 +66,15 @@ size_t utf8_complete_length(const char *bytes, size_t length)
 
 void utf8_append_code_point(struct buffer *out, int32_t code_point)
 {
+    static const uint8_t leads[LONGEST_CHARACTER] = {0x00, 0xC0, 0xE0, 0xF0};
+    if (code_point < 0 || code_point > LAST_CODE_POINT)
+        return;
+    int continuations = (code_point >= 0x80) + (code_point >= 0x800) + (code_point >= 0x10000);
     uint8_t bytes[LONGEST_CHARACTER];
-    buffer_append(out, bytes, (size_t)utf8proc_encode_char(code_point, bytes));
+    for (int i = continuations; i > 0; i--, code_point >>= 6)
+        bytes[i] = (uint8_t)(FIRST_CONTINUATION | (code_point & 0x3F));
+    bytes[0] = (uint8_t)(leads[continuations] | code_point);
+    buffer_append(out, bytes, (size_t)continuations + 1);
 }
 
 void utf8_append_repaired(struct buffer *out, const char *bytes, size_t length)

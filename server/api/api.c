@@ -1,6 +1,7 @@
 /* The table of routes, and those that only report. These run on the HTTP thread, so they answer under any load. */
 #include "server/api/api.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +19,7 @@ struct api {
     struct metrics *metrics;
     struct generator *generator;
     struct http_server *http;
+    atomic_bool draining;
 };
 
 static void get_health(void *context, const struct http_request *request)
@@ -26,6 +28,8 @@ static void get_health(void *context, const struct http_request *request)
     const struct error *failure = engine_failure(api->model->engine);
     if (failure)
         api_send_refusal(request->exchange, DIALECT_OPENAI, HTTP_SERVICE_UNAVAILABLE, failure->message);
+    else if (api->draining)
+        api_send_refusal(request->exchange, DIALECT_OPENAI, HTTP_SERVICE_UNAVAILABLE, "the server is stopping");
     else
         exchange_reply(request->exchange, HTTP_OK, "text/plain", &(struct buffer){0});
 }
@@ -160,6 +164,17 @@ struct api *api_start(const struct served_model *model, const struct listener *l
         return api;
     api_stop(api);
     return NULL;
+}
+
+void api_drain(struct api *api)
+{
+    http_drain(api->http);
+    api->draining = true;
+}
+
+int api_open_requests(struct api *api)
+{
+    return http_open_requests(api->http);
 }
 
 void api_stop(struct api *api)

@@ -9,6 +9,7 @@
 #include "engine/base/memory.h"
 #include "server/api/submission.h"
 #include "server/api/timing.h"
+#include "server/http/request_log.h"
 #include "server/thread.h"
 
 enum { BUCKETS = 1024 };
@@ -248,6 +249,28 @@ static void abandon(struct job *job, const struct error *error)
     job->abandoned = true;
 }
 
+/* The log shows the first choice's times and finish, unless any choice was cut short. */
+static void add_to_record(const struct generation *generation, enum engine_end end)
+{
+    static const char *const finishes[] = {
+        [FINISH_STOP] = "stop", [FINISH_CALLS] = "tool_calls", [FINISH_LENGTH] = "length"};
+    const struct job *job = generation->job;
+    const struct timing *timing = &generation->timing;
+    struct generation_record *record = exchange_generation_record(job->exchange);
+    record->prompt_tokens = job->totals.prompt_tokens;
+    record->cached_tokens = job->totals.cached_tokens;
+    record->output_tokens = job->totals.output_tokens;
+    if (end == END_ERROR)
+        record->finish = "error";
+    else if (end == END_CANCELLED && exchange_client_left(job->exchange))
+        record->finish = "abort";
+    if (choice_of(generation) != 0)
+        return;
+    record->finish = record->finish ? record->finish : finishes[generation->progress.finish];
+    record->queue_seconds = timing->queue_seconds;
+    record->first_token_seconds = timing->first_token > 0 ? timing->first_token - timing->arrival : 0;
+}
+
 static void generation_end(struct generation *generation, enum engine_end end, const struct error *error, double now)
 {
     struct job *job = generation->job;
@@ -265,6 +288,7 @@ static void generation_end(struct generation *generation, enum engine_end end, c
     }
     report(generation);
     add_to_totals(job, choice_of(generation), usage);
+    add_to_record(generation, end);
     generation_free(generation);
 
     if (--job->unfinished)

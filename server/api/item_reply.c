@@ -4,7 +4,6 @@
 
 #include "engine/base/memory.h"
 #include "server/api/json_writer.h"
-#include "server/api/sampling.h"
 
 void item_reply_open_event(struct item_reply *reply, const char *name)
 {
@@ -76,7 +75,7 @@ struct item_reply *item_reply_new(const struct api_call *call, const struct item
                                   const struct api_request *request)
 {
     const struct item_reply reply = {format, call->model, call->exchange, request->reply.stream,
-                                     .id = sampling_random_bits()};
+                                     .id = exchange_id(call->exchange)};
     return memory_copy(&reply, 1, sizeof reply);
 }
 

@@ -9,7 +9,6 @@
 #include "engine/base/utf8.h"
 #include "server/api/errors.h"
 #include "server/api/json_writer.h"
-#include "server/api/sampling.h"
 
 enum { ID_BYTES = 64 };
 
@@ -253,7 +252,7 @@ static void write_head(struct openai_reply *reply)
 {
     const struct openai_format *format = reply->format;
     write_open(&reply->head, NULL, '{');
-    write_id(&reply->head, "id", format->id_prefix, sampling_random_bits());
+    write_id(&reply->head, "id", format->id_prefix, exchange_id(reply->exchange));
     write_text(&reply->head, "object", reply->options.stream ? format->chunk_object : format->object);
     write_integer(&reply->head, "created", time(NULL));
     write_text(&reply->head, "model", reply->model->names[0]);

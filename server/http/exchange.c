@@ -10,6 +10,9 @@
 
 #include "engine/base/clock.h"
 #include "engine/base/memory.h"
+#include "server/http/request_log.h"
+
+#define REQUEST_ID_HEADER "X-Request-Id"
 
 enum { STREAM_BLOCK_BYTES = 16 << 10, MAX_BACKLOG_BYTES = 16 << 20, MAX_SILENT_SECONDS = 10 };
 
@@ -19,6 +22,7 @@ struct exchange {
     atomic_int references;
     double arrival;
     struct MHD_Connection *connection;
+    struct request_record record;
 
     pthread_mutex_t lock; /* guards all below */
     bool suspended, finished, client_left;
@@ -36,13 +40,15 @@ struct exchange {
     void *hangup_context;
 };
 
-struct exchange *exchange_new(struct MHD_Connection *connection)
+struct exchange *exchange_new(struct MHD_Connection *connection, const char *method, const char *path)
 {
     struct exchange *exchange = memory_new(1, sizeof *exchange);
     atomic_init(&exchange->references, 1);
     pthread_mutex_init(&exchange->lock, NULL);
     exchange->arrival = clock_now();
     exchange->connection = connection;
+    request_record_open(&exchange->record, method, path,
+                        MHD_lookup_connection_value(connection, MHD_HEADER_KIND, REQUEST_ID_HEADER));
     return exchange;
 }
 
@@ -56,6 +62,7 @@ void exchange_release(struct exchange *exchange)
 {
     if (atomic_fetch_sub(&exchange->references, 1) > 1)
         return;
+    request_record_log(&exchange->record, exchange->status, exchange->client_left, clock_now() - exchange->arrival);
     pthread_mutex_destroy(&exchange->lock);
     buffer_free(&exchange->output);
     free(exchange);
@@ -64,6 +71,16 @@ void exchange_release(struct exchange *exchange)
 double exchange_arrival(const struct exchange *exchange)
 {
     return exchange->arrival;
+}
+
+uint64_t exchange_id(const struct exchange *exchange)
+{
+    return exchange->record.id;
+}
+
+struct generation_record *exchange_generation_record(struct exchange *exchange)
+{
+    return &exchange->record.generation;
 }
 
 static void suspend(struct exchange *exchange)
@@ -232,6 +249,7 @@ static struct MHD_Response *create_response(struct exchange *exchange)
     if (response) {
         MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, exchange->content_type);
         MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
+        MHD_add_response_header(response, REQUEST_ID_HEADER, request_record_header(&exchange->record));
     }
     return response;
 }

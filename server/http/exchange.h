@@ -2,6 +2,8 @@
  * there is something to send. Once the reply is finished or the client has left, writing does nothing. */
 #pragma once
 
+#include <stdint.h>
+
 #include "engine/base/buffer.h"
 
 enum {
@@ -18,11 +20,16 @@ enum {
 #define SSE_KEEP_ALIVE ": keep-alive\n\n"
 
 struct exchange;
+struct generation_record;
 
 struct exchange *exchange_retain(struct exchange *exchange);
 void exchange_release(struct exchange *exchange);
 /* When the request's headers came, by clock_now(). */
 double exchange_arrival(const struct exchange *exchange);
+/* Random. The log and the reply both carry it. */
+uint64_t exchange_id(const struct exchange *exchange);
+/* For the event thread to fill. It is logged when the last reference is released. */
+struct generation_record *exchange_generation_record(struct exchange *exchange);
 
 /* Sends the whole reply, and takes `body`, leaving it empty. `content_type` must be a constant. */
 void exchange_reply(struct exchange *exchange, int status, const char *content_type, struct buffer *body);

@@ -6,7 +6,7 @@
 #include "server/http/exchange.h"
 
 /* The caller holds the first reference. */
-struct exchange *exchange_new(struct MHD_Connection *connection);
+struct exchange *exchange_new(struct MHD_Connection *connection, const char *method, const char *path);
 
 /* From the access handler: queues the reply if it has begun, and otherwise suspends the connection until it does. */
 enum MHD_Result exchange_respond(struct exchange *exchange);

@@ -30,7 +30,8 @@ struct http_server {
     struct worker_pool *workers;
     struct connection_watch *watch;
     atomic_int open_requests;
-    atomic_bool stopping;
+    atomic_bool draining, stopping;
+    bool listener_adopted;
 };
 
 /* What the HTTP thread keeps about a request. */
@@ -40,6 +41,7 @@ struct request {
     struct buffer body;
     size_t received; /* more than the body holds if it is too large */
     bool routed;
+    bool late; /* it began after the drain did */
 };
 
 /* What a worker is given. It owns the body and a reference to the exchange. */
@@ -115,16 +117,20 @@ static void route_request(struct http_server *server, struct request *request, c
     else if (route->quick)
         route->handle(server->application.context, &(struct http_request){route, path + strcspn(route->path, "*"),
                                                                           &request->body, request->exchange});
+    else if (request->late)
+        refuse(server, request->exchange, path, HTTP_SERVICE_UNAVAILABLE, "the server is stopping");
     else
         hand_to_worker(server, route, request);
 }
 
-static struct request *open_request(struct http_server *server, struct MHD_Connection *connection)
+static struct request *open_request(struct http_server *server, struct MHD_Connection *connection, const char *method,
+                                    const char *path)
 {
     struct request *request = memory_new(1, sizeof *request);
-    request->exchange = exchange_new(connection);
+    request->exchange = exchange_new(connection, method, path);
     request->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
     atomic_fetch_add(&server->open_requests, 1);
+    request->late = atomic_load(&server->draining);
     return request;
 }
 
@@ -146,7 +152,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     (void)version;
     struct request *request = *state;
     if (!request) {
-        *state = open_request(context, connection);
+        *state = open_request(context, connection, method, path);
         return MHD_YES;
     }
     if (*upload_length) {
@@ -223,6 +229,7 @@ struct http_server *http_start(const struct listener *listener, const struct htt
     struct http_server *server = memory_new(1, sizeof *server);
     server->application = *application;
     server->watch = watch;
+    server->listener_adopted = listener->adopted;
     server->workers = worker_pool_start(run_task);
     server->daemon = start_daemon(server, listener->socket);
     if (!server->daemon) {
@@ -231,6 +238,18 @@ struct http_server *http_start(const struct listener *listener, const struct htt
         return NULL;
     }
     return server;
+}
+
+void http_drain(struct http_server *server)
+{
+    if (server->listener_adopted)
+        MHD_quiesce_daemon(server->daemon);
+    atomic_store(&server->draining, true);
+}
+
+int http_open_requests(struct http_server *server)
+{
+    return atomic_load(&server->open_requests);
 }
 
 static void wait_for_clients(struct http_server *server)

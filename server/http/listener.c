@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <sys/socket.h>
@@ -56,7 +57,7 @@ bool listener_bind(struct listener *listener, const char *host, int port, struct
     if (refusal)
         return error_set(err, ERROR_INVALID, "--host %s: %s", host, gai_strerror(refusal));
 
-    listener->socket = -1;
+    *listener = (struct listener){.socket = -1};
     for (const struct addrinfo *address = addresses; address && listener->socket < 0; address = address->ai_next)
         listener->socket = bind_socket(address);
     if (listener->socket < 0)
@@ -67,9 +68,28 @@ bool listener_bind(struct listener *listener, const char *host, int port, struct
     return listener->socket >= 0;
 }
 
+static bool has_option(int descriptor, int option, int wanted)
+{
+    int value;
+    return getsockopt(descriptor, SOL_SOCKET, option, &value, &(socklen_t){sizeof value}) == 0 && value == wanted;
+}
+
+bool listener_adopt(struct listener *listener, int descriptor, struct error *err)
+{
+    if (!has_option(descriptor, SO_PROTOCOL, IPPROTO_TCP) || !has_option(descriptor, SO_ACCEPTCONN, 1))
+        return error_set(
+            err, ERROR_INVALID,
+            "the socket passed is not a listening TCP socket; use ListenStream=ADDRESS:PORT and Accept=no");
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK);
+    *listener = (struct listener){.socket = descriptor, .adopted = true};
+    describe(listener);
+    return true;
+}
+
 bool listener_listen(const struct listener *listener, struct error *err)
 {
-    return (allow_reuse(listener->socket) && listen(listener->socket, SOMAXCONN) == 0) ||
+    return listener->adopted || (allow_reuse(listener->socket) && listen(listener->socket, SOMAXCONN) == 0) ||
            error_set(err, ERROR_SYSTEM, "cannot listen on %s: %m", listener->url);
 }
 

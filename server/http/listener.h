@@ -8,10 +8,13 @@ enum { LISTENER_URL_BYTES = 128 };
 
 struct listener {
     int socket;
+    bool adopted;                 /* it outlives this process, and so do connections that wait on it */
     char url[LISTENER_URL_BYTES]; /* such as http://127.0.0.1:8000 */
 };
 
 /* Port 0 takes any free one. */
 bool listener_bind(struct listener *listener, const char *host, int port, struct error *err);
+/* Takes a socket that is already listening. */
+bool listener_adopt(struct listener *listener, int descriptor, struct error *err);
 bool listener_listen(const struct listener *listener, struct error *err);
 void listener_close(struct listener *listener);

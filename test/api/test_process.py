@@ -171,7 +171,7 @@ def test_a_checkpoint_with_no_chat_template_says_so_and_serves_completions(devic
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
 def test_a_signal_ends_open_requests_with_an_error_and_exits_cleanly(device, stop_signal):
-    with Daemon(TEST_MODEL, *SMALL_CACHE, device=device) as daemon, ExitStack() as stack:
+    with Daemon(TEST_MODEL, *SMALL_CACHE, "--shutdown-timeout", 0, device=device) as daemon, ExitStack() as stack:
         whole = stack.enter_context(send_without_reading(daemon, COMPLETIONS, ENDLESS))
         streamed = stack.enter_context(send_without_reading(daemon, COMPLETIONS, {**ENDLESS, "stream": True}))
         wait_until(lambda: daemon.metric("vllm:num_requests_running") == 2, "both requests to run")

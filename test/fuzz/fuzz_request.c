@@ -46,6 +46,12 @@ void exchange_send_event(struct exchange *exchange, const char *name, struct buf
     buffer_truncate(data, 0);
 }
 
+uint64_t exchange_id(const struct exchange *exchange)
+{
+    (void)exchange;
+    return 0;
+}
+
 void exchange_finish_stream(struct exchange *exchange)
 {
     require(exchange->streaming && !exchange->finished);

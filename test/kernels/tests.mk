@@ -3,7 +3,7 @@
 KERNEL_BUILD := $(BUILD)/test/kernels
 KERNEL_SUPPORT := $(filter-out test/kernels/test_% test/kernels/kernels.c,$(wildcard test/kernels/*.c))
 KERNEL_LINKED := $(KERNEL_SUPPORT:%.c=$(BUILD)/%.o) \
-	$(filter $(BUILD)/kernels/cpu/%,$(OBJECTS)) $(addprefix $(BUILD)/engine/base/,buffer.o error.o log.o memory.o)
+	$(filter $(BUILD)/kernels/cpu/%,$(OBJECTS)) $(addprefix $(BUILD)/engine/base/,buffer.o error.o log.o memory.o utf8.o)
 KERNEL_CRITERION := $(patsubst %.c,$(BUILD)/%,$(wildcard test/kernels/test_*.c))
 KERNEL_TESTS += $(filter-out %/test_gpu,$(KERNEL_CRITERION))
 GPU_TESTS += $(KERNEL_BUILD)/test_gpu

@@ -1,8 +1,9 @@
-# `make` builds build/deltad, and its CUDA back end where nvcc is found. The other tasks are in scripts/tasks.mk.
+# `make` builds build/deltad, and its CUDA back end where nvcc is found. `make install` installs them as a
+# service. The other tasks are in scripts/tasks.mk.
 
 BUILD ?= build
 CFLAGS ?= -O2 -g
-PACKAGES := libmicrohttpd libcjson libpcre2-8 libutf8proc libcurl
+PACKAGES := libmicrohttpd libcjson libpcre2-8 libutf8proc libcurl yaml-0.1
 
 override CPPFLAGS += -I. -D_GNU_SOURCE
 # No contraction: the CPU back end's sums must not depend on what the compiler fuses.
@@ -14,7 +15,7 @@ OBJECTS := $(SOURCES:%.c=$(BUILD)/%.o)
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
 UNIT_SUPPORT := $(patsubst %.c,$(BUILD)/%.o,$(wildcard test/unit/support/*.c))
 
-.PHONY: all clean
+.PHONY: all install clean
 .SECONDARY:
 all: $(BUILD)/deltad
 
@@ -44,6 +45,9 @@ $(UNIT_TESTS): %: %.o $(BUILD)/libsupport.a $(BUILD)/libdeltad.a
 # These add to KERNEL_TESTS and GPU_TESTS (Criterion programs) and TEST_DRIVERS (programs that pytest runs).
 -include $(wildcard test/*/tests.mk)
 include scripts/tasks.mk
+
+install: all
+	scripts/install.sh $(BUILD) $(DESTDIR)
 
 clean:
 	rm -rf $(BUILD)

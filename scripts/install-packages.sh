@@ -4,8 +4,8 @@ set -euo pipefail
 
 declare -A groups=(
     [build]="ca-certificates gcc libc6-dev pkg-config libcjson-dev libcurl4-openssl-dev libmicrohttpd-dev libpcre2-dev
-             libutf8proc-dev"
-    [test]="curl libcriterion-dev"
+             libutf8proc-dev libyaml-dev"
+    [test]="curl libcriterion-dev systemd"
     [cuda]="g++"
     [python]="python3 python3-venv"
     [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev"

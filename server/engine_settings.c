@@ -1,4 +1,6 @@
 /* The flags of every command that opens an engine. Where one is left out, the engine chooses. */
+#include <string.h>
+
 #include "engine/engine.h"
 #include "server/settings.h"
 
@@ -13,6 +15,13 @@ static bool read_load_format(const struct setting *setting, const char *text, vo
         return false;
     *(bool *)dummy_weights = format == LOAD_DUMMY;
     return true;
+}
+
+/* vLLM has two words for the longest that fits. */
+static bool read_context_length(const struct setting *setting, const char *text, void *field, struct error *err)
+{
+    *(int *)field = 0;
+    return strcmp(text, "auto") == 0 || strcmp(text, "-1") == 0 || setting_integer(setting, text, field, err);
 }
 
 static bool read_switch_off(const struct setting *setting, const char *text, void *field, struct error *err)
@@ -38,7 +47,7 @@ const struct setting engine_settings[] = {
      .help = "where the model runs; auto takes the GPU if there is one"},
     {"load-format", "auto|safetensors|dummy", read_load_format, FIELD(dummy_weights), .fallback = "auto",
      .help = "dummy fills the config's shapes with seeded weights"},
-    {"max-model-len", "N", setting_integer, FIELD(max_model_len), .minimum = 2, .maximum = 1 << 30,
+    {"max-model-len", "N", read_context_length, FIELD(max_model_len), .minimum = 2, .maximum = 1 << 30,
      .help = "most tokens in a prompt and its output together"},
     {"max-num-seqs", "N", setting_integer, FIELD(max_num_seqs), .minimum = 1, .maximum = ENGINE_MAX_SEQS,
      .help = "most requests that run at once"},

@@ -13,9 +13,10 @@
 #include "server/systemd.h"
 
 struct serve_settings {
-    const char *model;
+    const char *model, *config;
     struct setting_words names;
     const char *chat_template;
+    cJSON *template_kwargs, *sampling_overrides;
     bool accepts_any_name, forces_answer;
     const char *host;
     int port;
@@ -23,12 +24,15 @@ struct serve_settings {
     enum log_level log_level;
     enum log_format log_format;
     struct engine_options engine;
+    struct buffer unused_flags;
 };
 
 #define FIELD(member) offsetof(struct serve_settings, member)
 
 static const struct setting server_settings[] = {
     {"model", "MODEL", setting_text, FIELD(model), .positional = true, .help = "a checkpoint's folder or hub name"},
+    {"config", "FILE", setting_file, FIELD(config),
+     .help = "a YAML file whose keys are these flags; a flag overrides it"},
     {"served-model-name", "NAME...", setting_list, FIELD(names), .help = "what clients call the model, if not MODEL"},
     {"accept-any-model-name", NULL, setting_switch, FIELD(accepts_any_name),
      .help = "serve a request whatever model it names"},
@@ -36,6 +40,10 @@ static const struct setting server_settings[] = {
      .help = "when a turn ends inside its reasoning, close that and let the model answer"},
     {"chat-template", "FILE", setting_text, FIELD(chat_template),
      .help = "a Jinja template, or its text, in place of the checkpoint's"},
+    {"default-chat-template-kwargs", "JSON", setting_object, FIELD(template_kwargs),
+     .help = "the template's variables, where a request does not set them"},
+    {"override-generation-config", "JSON", setting_object, FIELD(sampling_overrides),
+     .help = "sampling defaults, in place of the checkpoint's"},
     {"host", "ADDRESS", setting_text, FIELD(host), .fallback = "127.0.0.1", .help = "the address to listen on"},
     {"port", "PORT", setting_integer, FIELD(port), .fallback = "8000", .maximum = 65535,
      .help = "the port to listen on; 0 takes a free one"},
@@ -100,6 +108,8 @@ static bool load_and_serve(const struct serve_settings *settings, const struct l
         .names = settings->names.items,
         .name_count = settings->names.count,
         .chat_template = settings->chat_template,
+        .template_kwargs = settings->template_kwargs,
+        .sampling_overrides = settings->sampling_overrides,
         .accepts_any_name = settings->accepts_any_name,
         .forces_answer = settings->forces_answer,
         .engine = settings->engine,
@@ -164,8 +174,10 @@ static bool plan(const struct serve_settings *settings, struct error *err)
 static int run_command(bool (*command)(const struct serve_settings *, struct error *), int argc, char **argv)
 {
     struct serve_settings settings = {0};
-    const struct setting_group groups[] = {
-        {"Server", server_settings, &settings}, {"Engine", engine_settings, &settings.engine}, {0}};
+    const struct setting_group groups[] = {{"Server", server_settings, &settings},
+                                           {"Engine", engine_settings, &settings.engine},
+                                           {"From vLLM", vllm_settings, &settings.unused_flags},
+                                           {0}};
     if (settings_ask_for_help(argc, argv)) {
         settings_print_help(usage, groups);
         return EXIT_SUCCESS;
@@ -175,10 +187,15 @@ static int run_command(bool (*command)(const struct serve_settings *, struct err
     bool parsed = settings_parse(groups, argc, argv, &err);
     log_set_level(settings.log_level);
     log_set_format(settings.log_format);
+    if (parsed && settings.unused_flags.length)
+        log_info("these flags concern only vLLM, and have no effect:%s", buffer_text(&settings.unused_flags));
     bool succeeded = parsed && command(&settings, &err);
     if (!succeeded)
         systemd_status(err.message);
     free((void *)settings.names.items);
+    cJSON_Delete(settings.template_kwargs);
+    cJSON_Delete(settings.sampling_overrides);
+    buffer_free(&settings.unused_flags);
     return succeeded ? EXIT_SUCCESS : settings_report_failure(&err);
 }
 

@@ -1,133 +1,139 @@
+/* The command line and the file are each read into a list of assignments, and then applied: defaults first, then what
+ * the file says of settings that the command line leaves alone, then the command line. */
 #include "server/settings.h"
 
 #include <ctype.h>
-#include <math.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "engine/base/log.h"
 #include "engine/base/memory.h"
+#include "server/settings_file.h"
 
-enum { HELP_COLUMN = 36 };
+#define NEGATION "no-"
+
+enum { HELP_COLUMN = 36, NAME_BYTES = 64, LEAST_TELLING_PREFIX = 4, LETTERS_PER_TYPO = 4 };
+
+struct assignment {
+    const struct setting_group *group;
+    const struct setting *setting;
+    const char *text;
+    bool negated; /* a switch is to stay off */
+    int line;     /* in the file, or 0 */
+};
+
+struct assignments {
+    struct assignment *items;
+    size_t count, capacity;
+};
 
 /* What is left of the command line. */
 struct arguments {
     char **next, **end;
 };
 
-bool setting_switch(const struct setting *setting, const char *text, void *field, struct error *err)
+/* Settings point into it, so it lasts as long as argv. */
+static struct settings_file file;
+
+bool setting_file(const struct setting *setting, const char *text, void *field, struct error *err)
 {
-    (void)setting;
-    if (text)
-        return error_set(err, ERROR_INVALID, "takes no value");
-    *(bool *)field = true;
-    return true;
+    return setting_text(setting, text, field, err);
 }
 
-bool setting_text(const struct setting *setting, const char *text, void *field, struct error *err)
+static void add(struct assignments *list, struct assignment assignment)
 {
-    if (!*text)
-        return error_set(err, ERROR_INVALID, "%s must not be empty", setting->value);
-    *(const char **)field = text;
-    return true;
+    list->items = memory_grow(list->items, &list->capacity, list->count + 1, sizeof assignment);
+    list->items[list->count++] = assignment;
 }
 
-bool setting_list(const struct setting *setting, const char *text, void *field, struct error *err)
+/* The last one to that setting, or NULL. */
+static const struct assignment *last_to(const struct assignments *list, const struct setting *setting)
 {
-    struct setting_words *words = field;
-    words->items = (const char **)memory_resize((void *)words->items, words->count + 1, sizeof *words->items);
-    return setting_text(setting, text, (void *)&words->items[words->count++], err);
+    for (size_t i = list->count; i-- > 0;)
+        if (list->items[i].setting == setting)
+            return &list->items[i];
+    return NULL;
 }
 
-bool setting_choice(const struct setting *setting, const char *text, void *field, struct error *err)
+/* It stops before a value, which may be a secret. */
+static void spell_with_dashes(char name[NAME_BYTES], const char *prefix, const char *given)
 {
-    const char *choice = setting->value;
-    for (int index = 0; *choice; index++) {
-        size_t length = strcspn(choice, "|");
-        if (length == strlen(text) && strncmp(choice, text, length) == 0) {
-            *(int *)field = index;
-            return true;
-        }
-        choice += length + (choice[length] == '|');
-    }
-    return error_set(err, ERROR_INVALID, "'%s' is not one of %s", text, setting->value);
+    snprintf(name, NAME_BYTES, "%s%.*s", prefix, (int)strcspn(given, "= "), given);
+    for (char *underscore = strchr(name, '_'); underscore; underscore = strchr(underscore, '_'))
+        *underscore = '-';
 }
 
-static bool check_bounds(const struct setting *setting, const char *text, double value, struct error *err)
-{
-    if (value >= setting->minimum && value <= setting->maximum)
-        return true;
-    return error_set(err, ERROR_INVALID, "%s is not between %.15g and %.15g", text, setting->minimum, setting->maximum);
-}
-
-/* NaN if `suffix` is no unit. */
-static double unit_factor(const char *suffix)
-{
-    static const char units[] = "kmg";
-    if (!*suffix)
-        return 1;
-    const char *unit = strchr(units, tolower((unsigned char)*suffix));
-    if (!unit || suffix[1])
-        return NAN;
-    return pow(isupper((unsigned char)*suffix) ? 1024 : 1000, (double)(unit - units + 1));
-}
-
-static bool read_whole_number(const struct setting *setting, const char *text, double *value, struct error *err)
-{
-    char *suffix;
-    *value = strtod(text, &suffix);
-    *value = *suffix ? round(*value * unit_factor(suffix)) : *value;
-    if (suffix == text || *value != floor(*value))
-        return error_set(err, ERROR_INVALID, "'%s' is not a whole number, such as 4096 or 4K", text);
-    return check_bounds(setting, text, *value, err);
-}
-
-bool setting_integer(const struct setting *setting, const char *text, void *field, struct error *err)
-{
-    double value;
-    if (!read_whole_number(setting, text, &value, err))
-        return false;
-    *(int *)field = (int)value;
-    return true;
-}
-
-bool setting_bytes(const struct setting *setting, const char *text, void *field, struct error *err)
-{
-    double value;
-    if (!read_whole_number(setting, text, &value, err))
-        return false;
-    *(size_t *)field = (size_t)value;
-    return true;
-}
-
-bool setting_number(const struct setting *setting, const char *text, void *field, struct error *err)
-{
-    char *end;
-    double value = strtod(text, &end);
-    if (end == text || *end)
-        return error_set(err, ERROR_INVALID, "'%s' is not a number", text);
-    *(double *)field = value;
-    return check_bounds(setting, text, value, err);
-}
-
-static bool apply(const struct setting_group *group, const struct setting *setting, const char *text, struct error *err)
-{
-    void *field = (char *)group->values + setting->offset;
-    const char *earlier = setting->positional && setting->read == setting_text ? *(const char **)field : NULL;
-    if (earlier && text && strcmp(earlier, text) != 0)
-        return error_set(err, ERROR_INVALID, "both '%s' and '%s' are given; name one %s", earlier, text,
-                         setting->value);
-    return setting->read(setting, text, field, err) || error_wrap(err, "--%s", setting->name);
-}
-
-static bool apply_fallbacks(const struct setting_group *groups, struct error *err)
+/* A NULL `name` finds the positional setting. */
+static bool find_exactly(const struct setting_group *groups, const char *name, struct assignment *found)
 {
     for (const struct setting_group *group = groups; group->table; group++)
         for (const struct setting *setting = group->table; setting->name; setting++)
-            if (setting->fallback && !apply(group, setting, setting->fallback, err))
-                return false;
-    return true;
+            if (name ? !strcmp(name, setting->name) || (setting->alias && !strcmp(name, setting->alias))
+                     : setting->positional) {
+                *found = (struct assignment){.group = group, .setting = setting};
+                return true;
+            }
+    return false;
+}
+
+static bool find(const struct setting_group *groups, const char *name, struct assignment *found)
+{
+    if (find_exactly(groups, name, found))
+        return true;
+    if (strncmp(name, NEGATION, strlen(NEGATION)) != 0 || !find_exactly(groups, name + strlen(NEGATION), found))
+        return false;
+    found->negated = true;
+    return !found->setting->value;
+}
+
+/* Levenshtein's. Both are shorter than NAME_BYTES. */
+static size_t edit_distance(const char *from, const char *to)
+{
+    size_t row[NAME_BYTES], length = strlen(to);
+    for (size_t j = 0; j <= length; j++)
+        row[j] = j;
+    for (; *from; from++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (tolower((unsigned char)*from) != to[j - 1]);
+            diagonal = row[j];
+            row[j] = MIN(replaced, MIN(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+/* The nearest name that is a few typos away, or that starts the same way. NULL if there is none. */
+static const char *suggest(const struct setting_group *groups, const char *name)
+{
+    const char *best = NULL;
+    size_t least = SIZE_MAX;
+    name += strspn(name, "-");
+    for (const struct setting_group *group = groups; group->table; group++)
+        for (const struct setting *setting = group->table; setting->name; setting++) {
+            size_t distance = edit_distance(name, setting->name), shared = MIN(strlen(name), strlen(setting->name));
+            bool near = distance <= 1 + shared / LETTERS_PER_TYPO ||
+                        (shared >= LEAST_TELLING_PREFIX && strncmp(name, setting->name, shared) == 0);
+            if (near && distance < least) {
+                best = setting->name;
+                least = distance;
+            }
+        }
+    return best;
+}
+
+static bool refuse_unknown(const struct setting_group *groups, const char *given, const char *name, bool is_key,
+                           struct error *err)
+{
+    const char *meant = suggest(groups, name), *kind = is_key ? "key" : "argument";
+    int length = (int)strcspn(given, "= ");
+    if (meant)
+        return error_set(err, ERROR_INVALID, "unknown %s '%.*s'; did you mean %s%s?", kind, length, given,
+                         is_key ? "" : "--", meant);
+    return error_set(err, ERROR_INVALID, "unknown %s '%.*s'; --help lists the flags", kind, length, given);
 }
 
 static bool is_flag(const char *argument)
@@ -135,67 +141,158 @@ static bool is_flag(const char *argument)
     return argument[0] == '-' && !isdigit((unsigned char)argument[1]);
 }
 
-static bool selects(const char *argument, const struct setting *setting)
-{
-    if (!is_flag(argument))
-        return setting->positional;
-    if (argument[1] != '-')
-        return false;
-    const char *given = argument + 2, *name = setting->name;
-    for (; *name; name++, given++)
-        if (*name != (*given == '_' ? '-' : *given))
-            return false;
-    return *given == '\0' || *given == '=';
-}
-
 static bool value_follows(const struct arguments *rest)
 {
     return rest->next < rest->end && !is_flag(*rest->next);
 }
 
-static bool apply_flag(const struct setting_group *group, const struct setting *setting, const char *flag,
-                       struct arguments *rest, struct error *err)
+static bool read_flag(struct assignments *list, const struct setting_group *groups, struct arguments *rest,
+                      struct error *err)
 {
-    const char *equals = strchr(flag, '=');
-    if (equals || !setting->value)
-        return apply(group, setting, equals ? equals + 1 : NULL, err);
+    const char *flag = *rest->next++, *after = flag + strcspn(flag, "= ");
+    char name[NAME_BYTES];
+    spell_with_dashes(name, "", flag[1] == '-' ? flag + 2 : flag);
+    struct assignment assignment;
+    if (*after == ' ' || !find(groups, name, &assignment))
+        return refuse_unknown(groups, flag, name, false, err);
+
+    const struct setting *setting = assignment.setting;
+    if (*after || !setting->value) {
+        assignment.text = *after ? after + 1 : NULL;
+        add(list, assignment);
+        return !(assignment.negated && *after) || error_set(err, ERROR_INVALID, "--%s: takes no value", name);
+    }
     if (!value_follows(rest))
         return error_set(err, ERROR_INVALID, "--%s needs a value: %s", setting->name, setting->value);
     do {
-        if (!apply(group, setting, *rest->next++, err))
-            return false;
+        assignment.text = *rest->next++;
+        add(list, assignment);
     } while (setting->read == setting_list && value_follows(rest));
     return true;
 }
 
-static bool apply_next(const struct setting_group *groups, struct arguments *rest, struct error *err)
+static bool read_arguments(struct assignments *list, const struct setting_group *groups, struct arguments rest,
+                           struct error *err)
 {
-    const char *argument = *rest->next++;
+    const char *bare = NULL;
+    while (rest.next < rest.end) {
+        struct assignment assignment;
+        if (!value_follows(&rest)) {
+            if (!read_flag(list, groups, &rest, err))
+                return false;
+        } else if (bare) {
+            return error_set(err, ERROR_INVALID, "unexpected argument '%s' after '%s'", *rest.next, bare);
+        } else if (find_exactly(groups, NULL, &assignment)) {
+            assignment.text = bare = *rest.next++;
+            add(list, assignment);
+        } else {
+            return error_set(err, ERROR_INVALID, "unknown argument '%s'; --help lists the flags", *rest.next);
+        }
+    }
+    return true;
+}
+
+static bool read_entry(struct assignments *list, const struct setting_group *groups, const struct settings_entry *entry,
+                       struct error *err)
+{
+    char name[NAME_BYTES];
+    struct assignment assignment;
+    spell_with_dashes(name, "", entry->key);
+    if (strpbrk(entry->key, "= ") || !find(groups, name, &assignment))
+        return refuse_unknown(groups, entry->key, name, true, err);
+    if (assignment.setting->read == setting_file)
+        return error_set(err, ERROR_INVALID, "%s: one file cannot name another", name);
+    if (entry->in_list && assignment.setting->read != setting_list)
+        return error_set(err, ERROR_INVALID, "%s: takes one value, not a list", name);
+
+    if (assignment.setting->value) {
+        assignment.text = entry->text;
+    } else if (settings_file_truth(entry->text) < 0) {
+        return error_set(err, ERROR_INVALID, "%s: must be true or false", name);
+    } else if (!settings_file_truth(entry->text)) {
+        spell_with_dashes(name, NEGATION, entry->key);
+        if (!find_exactly(groups, name, &assignment))
+            assignment.negated = !assignment.negated;
+    }
+    assignment.line = entry->line;
+    const struct assignment *earlier = entry->continues ? NULL : last_to(list, assignment.setting);
+    if (earlier)
+        return error_set(err, ERROR_INVALID, "%s: line %d has set it already", entry->key, earlier->line);
+    add(list, assignment);
+    return true;
+}
+
+static bool apply(const struct assignment *assignment, struct error *err)
+{
+    const struct setting *setting = assignment->setting;
+    void *field = (char *)assignment->group->values + setting->offset;
+    const char *text = assignment->text;
+    const char *earlier = setting->positional && setting->read == setting_text ? *(const char **)field : NULL;
+    if (earlier && text && strcmp(earlier, text) != 0)
+        return error_set(err, ERROR_INVALID, "both '%s' and '%s' are given; name one %s", earlier, text,
+                         setting->value);
+    return setting->read(setting, text, field, err) ||
+           error_wrap(err, "%s%s", assignment->line ? "" : "--", setting->name);
+}
+
+static bool apply_fallbacks(const struct setting_group *groups, struct error *err)
+{
     for (const struct setting_group *group = groups; group->table; group++)
         for (const struct setting *setting = group->table; setting->name; setting++)
-            if (selects(argument, setting))
-                return is_flag(argument) ? apply_flag(group, setting, argument, rest, err)
-                                         : apply(group, setting, argument, err);
-    return error_set(err, ERROR_INVALID, "unknown argument '%s'; --help lists the flags", argument);
+            if (setting->fallback && !apply(&(struct assignment){group, setting, .text = setting->fallback}, err))
+                return false;
+    return true;
+}
+
+static bool apply_unless_negated(const struct assignment *assignment, bool negated, struct error *err)
+{
+    if (negated && assignment->setting->always_on)
+        return error_set(err, ERROR_UNSUPPORTED, "--%s cannot be turned off", assignment->setting->name);
+    return negated || apply(assignment, err);
+}
+
+static bool apply_file(const struct setting_group *groups, const char *path, const struct assignments *overrides,
+                       struct error *err)
+{
+    struct assignments list = {0};
+    bool applied = settings_file_read(&file, path, err);
+    for (size_t i = 0; applied && i < file.count; i++) {
+        applied = read_entry(&list, groups, &file.entries[i], err) &&
+                  (last_to(overrides, list.items[i].setting) ||
+                   apply_unless_negated(&list.items[i], list.items[i].negated, err));
+        if (!applied)
+            error_prefix(err, "%s:%d", path, file.entries[i].line);
+    }
+    free(list.items);
+    return applied;
+}
+
+static bool apply_all(const struct setting_group *groups, const struct assignments *given, struct error *err)
+{
+    const char *path = NULL;
+    for (size_t i = 0; i < given->count; i++) {
+        if (given->items[i].setting->read != setting_file)
+            continue;
+        if (path)
+            return error_set(err, ERROR_INVALID, "--%s is given twice; name one file", given->items[i].setting->name);
+        path = given->items[i].text;
+    }
+    if (path && !apply_file(groups, path, given, err))
+        return false;
+    for (size_t i = 0; i < given->count; i++)
+        if (!apply_unless_negated(&given->items[i], last_to(given, given->items[i].setting)->negated, err))
+            return false;
+    return true;
 }
 
 bool settings_parse(const struct setting_group *groups, int argc, char **argv, struct error *err)
 {
-    if (!apply_fallbacks(groups, err))
-        return false;
-
-    struct arguments rest = {argv + 1, argv + argc};
-    const char *bare = NULL;
-    while (rest.next < rest.end) {
-        if (value_follows(&rest)) {
-            if (bare)
-                return error_set(err, ERROR_INVALID, "unexpected argument '%s' after '%s'", *rest.next, bare);
-            bare = *rest.next;
-        }
-        if (!apply_next(groups, &rest, err))
-            return false;
-    }
-    return true;
+    struct assignments given = {0};
+    bool parsed = apply_fallbacks(groups, err) &&
+                  read_arguments(&given, groups, (struct arguments){argv + 1, argv + argc}, err) &&
+                  apply_all(groups, &given, err);
+    free(given.items);
+    return parsed;
 }
 
 bool settings_ask_for_help(int argc, char **argv)
@@ -209,6 +306,8 @@ bool settings_ask_for_help(int argc, char **argv)
 static void print_setting(const struct setting *setting)
 {
     int width = printf("  --%s %s", setting->name, setting->value ? setting->value : "");
+    if (setting->alias)
+        width += printf("%s(%s)", setting->value ? " " : "", setting->alias);
     if (width >= HELP_COLUMN)
         printf("\n%*s%s", HELP_COLUMN, "", setting->help);
     else

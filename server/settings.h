@@ -1,4 +1,5 @@
-/* Command-line settings: a table of them drives both parsing and --help. The main thread, before any other starts. */
+/* Settings: a table of them drives flags, the keys of a YAML file and --help. The main thread, before any other starts.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -21,7 +22,9 @@ struct setting {
     size_t offset;        /* of the field */
     const char *fallback; /* read first and shown as the default; NULL leaves the field alone */
     double minimum, maximum;
-    bool positional; /* the one bare argument is read here too */
+    bool positional;   /* the one bare argument is read here too */
+    bool always_on;    /* a switch that --no-NAME cannot turn off */
+    const char *alias; /* such as "-tp" */
     const char *help;
 };
 
@@ -38,6 +41,8 @@ setting_reader setting_choice;  /* int or enum: the index among the alternatives
 setting_reader setting_integer; /* int, within the bounds; 32k is 32,000 and 32K is 32,768, and likewise m and g */
 setting_reader setting_bytes;   /* size_t, spelled like an integer */
 setting_reader setting_number;  /* double, within the bounds */
+setting_reader setting_object;  /* cJSON *, which the caller deletes, after a failure too */
+setting_reader setting_file;    /* const char *: a YAML file of further settings, which flags override */
 
 /* A table and the struct that it fills. A group with no table ends a list of them. */
 struct setting_group {
@@ -48,6 +53,8 @@ struct setting_group {
 
 /* Fills a struct engine_options, apart from its folder and shape. */
 extern const struct setting engine_settings[];
+/* Appends to a struct buffer each flag that is given and has no effect. */
+extern const struct setting vllm_settings[];
 
 /* `argv[0]` is the command's name, and is skipped. Takes both `--flag value` and `--flag=value`. */
 bool settings_parse(const struct setting_group *groups, int argc, char **argv, struct error *err);

@@ -237,19 +237,22 @@ bool request_read_format(struct api_request *request, const cJSON *object, const
            (!format || read_format(&request->form, format, err) || error_wrap(err, "%s", name));
 }
 
-static bool read_template_kwargs(struct conversation *conversation, const cJSON *body, struct error *err)
+static void set_kwargs(struct conversation *conversation, const cJSON *kwargs)
 {
-    const cJSON *kwargs = NULL, *kwarg;
-    bool unused;
-    if (!field_object(body, "chat_template_kwargs", &kwargs, err))
-        return false;
-    /* The templates would take "false" for true. */
-    if (!field_switch(kwargs, "enable_thinking", &unused, err) ||
-        !field_switch(kwargs, "preserve_thinking", &unused, err))
-        return error_wrap(err, "chat_template_kwargs");
+    const cJSON *kwarg;
     cJSON_ArrayForEach(kwarg, kwargs)
         if (!cJSON_IsNull(kwarg))
             conversation_set_kwarg(conversation, kwarg->string, kwarg);
+}
+
+static bool read_template_kwargs(struct conversation *conversation, const cJSON *body, struct error *err)
+{
+    const cJSON *kwargs = NULL;
+    if (!field_object(body, "chat_template_kwargs", &kwargs, err))
+        return false;
+    if (!served_model_check_kwargs(kwargs, err))
+        return error_wrap(err, "chat_template_kwargs");
+    set_kwargs(conversation, kwargs);
     return true;
 }
 
@@ -269,6 +272,7 @@ bool request_render(struct api_request *request, const struct served_model *mode
     if (cJSON_GetArraySize(conversation->tools) > REQUEST_MAX_TOOLS)
         return error_set(err, ERROR_INVALID, "'tools' may hold at most %d tools", REQUEST_MAX_TOOLS);
 
+    set_kwargs(conversation, model->template_kwargs);
     struct prompt prompt;
     if (!field_refuse_unsupported(body, unrendered, err) || !thinking_read(request, body, err) ||
         !read_template_kwargs(conversation, body, err) ||

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <string.h>
 #include <sys/random.h>
 
 #include "server/api/fields.h"
@@ -33,6 +34,21 @@ bool sampling_read(const cJSON *object, struct engine_sampling *sampling, struct
     if (sampling->top_k == NO_TOP_K)
         sampling->top_k = 0;
     return read;
+}
+
+bool sampling_check_names(const cJSON *object, struct error *err)
+{
+    static const char *const names[] = {
+        "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", NULL};
+    for (const cJSON *member = object->child; member; member = member->next) {
+        const char *const *name = names;
+        while (*name && strcmp(*name, member->string) != 0)
+            name++;
+        if (!*name)
+            return error_set(err, ERROR_UNSUPPORTED, "'%s' is not temperature, top_k, top_p, min_p or a penalty",
+                             member->string);
+    }
+    return true;
 }
 
 bool sampling_read_seed(const cJSON *request, uint64_t *seed, struct error *err)

@@ -5,6 +5,7 @@
 
 #include "engine/base/log.h"
 #include "engine/base/memory.h"
+#include "server/api/fields.h"
 #include "server/api/sampling.h"
 #include "server/chat/tags.h"
 
@@ -63,6 +64,15 @@ static bool read_if_present(struct served_model *model, const char *folder, cons
     return usable;
 }
 
+static bool apply_overrides(struct served_model *model, const struct served_model_options *options, struct error *err)
+{
+    const cJSON *sampling = options->sampling_overrides;
+    if (sampling && !(sampling_check_names(sampling, err) && sampling_read(sampling, &model->default_sampling, err)))
+        return error_wrap(err, "--override-generation-config");
+    model->template_kwargs = options->template_kwargs;
+    return served_model_check_kwargs(model->template_kwargs, err) || error_wrap(err, "--default-chat-template-kwargs");
+}
+
 static bool find_markup(struct served_model *model, struct error *err)
 {
     for (size_t i = 0; i < sizeof end_tokens / sizeof *end_tokens; i++) {
@@ -100,7 +110,8 @@ struct served_model *served_model_open_text(const struct served_model_options *o
     model->created = time(NULL);
     model->context_len = options->engine.max_model_len;
     model->default_sampling = sampling_recommended;
-    if (open_text_side(model, options->engine.folder, options->chat_template, err))
+    if (open_text_side(model, options->engine.folder, options->chat_template, err) &&
+        apply_overrides(model, options, err))
         return model;
     served_model_close(model);
     return NULL;
@@ -159,6 +170,14 @@ bool served_model_check_name(const struct served_model *model, const char *name,
                  buffer_text(&known));
     buffer_free(&known);
     return false;
+}
+
+/* The templates would take "false" for true. */
+bool served_model_check_kwargs(const cJSON *kwargs, struct error *err)
+{
+    bool unused;
+    return field_switch(kwargs, "enable_thinking", &unused, err) &&
+           field_switch(kwargs, "preserve_thinking", &unused, err);
 }
 
 bool served_model_encode(const struct served_model *model, const char *held, struct token_list *tokens,

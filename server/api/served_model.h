@@ -9,12 +9,13 @@
 #include "server/chat/boundaries.h"
 #include "server/chat/prompt.h"
 
-/* The strings must outlive the model. */
+/* What it points to must outlive the model. */
 struct served_model_options {
     const char *root;         /* MODEL, as it was given */
     const char *const *names; /* with none, it goes by its root */
     size_t name_count;
-    const char *chat_template; /* may be NULL */
+    const char *chat_template; /* may be NULL, like the two objects */
+    const cJSON *template_kwargs, *sampling_overrides;
     bool accepts_any_name;
     bool forces_answer; /* a turn that ends inside its reasoning is made to go on */
     struct engine_options engine;
@@ -30,6 +31,7 @@ struct served_model {
     struct tokenizer *tokenizer;
     struct grammar_vocabulary *grammar_vocabulary;
     struct chat_template *chat_template;
+    const cJSON *template_kwargs; /* defaults; may be NULL */
     struct turn_markers turn_markers;
     struct engine_sampling default_sampling;
     struct token_list stop_tokens;
@@ -45,6 +47,8 @@ void served_model_close(struct served_model *model);
 
 /* ERROR_NOT_FOUND if that is another model. An empty name is none. */
 bool served_model_check_name(const struct served_model *model, const char *name, struct error *err);
+/* Of a template's variables, which may be NULL. */
+bool served_model_check_kwargs(const cJSON *kwargs, struct error *err);
 /* Appends the tokens of a JSON string. */
 bool served_model_encode(const struct served_model *model, const char *held, struct token_list *tokens,
                          struct error *err);

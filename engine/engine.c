@@ -2,6 +2,7 @@
  * which every other thread reaches it. */
 #include "engine/engine.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,10 @@
 
 /* Seconds. On a CPU, one step of a large model can take many minutes. */
 enum { DEFAULT_STEP_TIMEOUT = 60, DEFAULT_SYNCHRONOUS_STEP_TIMEOUT = 3600 };
+
+/* The engine thread has this long after a deadline to report it, before it counts as stuck itself. */
+static const double STUCK_GRACE_SECONDS = 1;
+static const double STUCK_POLL_SECONDS = 0.25;
 
 static const struct timespec TRANSFER_POLL_INTERVAL = {.tv_nsec = 100000};
 
@@ -29,6 +34,12 @@ struct mailbox {
     uint64_t *cancels;
     size_t cancel_count, cancel_capacity;
     bool closed; /* to new requests */
+
+    /* What it takes to notice that the engine thread is stuck, and to end its requests without it. */
+    double last_progress; /* 0 while there is nothing to do */
+    uint64_t *unended;
+    size_t unended_count, unended_capacity;
+    struct error stuck;
 
     struct event_list events;
     struct engine_stats stats;
@@ -58,8 +69,11 @@ static bool read_mailbox(struct engine *engine)
     struct sequence_list arrivals = TAILQ_HEAD_INITIALIZER(arrivals);
 
     pthread_mutex_lock(&mailbox->lock);
-    while (scheduler_idle(engine->scheduler) && !mailbox->arrival_count && !mailbox->cancel_count && !mailbox->closed)
+    while (scheduler_idle(engine->scheduler) && !mailbox->arrival_count && !mailbox->cancel_count && !mailbox->closed) {
+        mailbox->last_progress = 0;
         pthread_cond_wait(&mailbox->for_engine, &mailbox->lock);
+    }
+    mailbox->last_progress = clock_now();
     TAILQ_CONCAT(&arrivals, &mailbox->arrivals, link);
     mailbox->stats.waiting += mailbox->arrival_count;
     uint64_t *cancels = mailbox->cancels;
@@ -81,13 +95,27 @@ static bool read_mailbox(struct engine *engine)
     return open;
 }
 
+static void note_end(struct mailbox *mailbox, uint64_t id)
+{
+    size_t index = 0;
+    while (mailbox->unended[index] != id)
+        index++;
+    mailbox->unended[index] = mailbox->unended[--mailbox->unended_count];
+}
+
 /* Events and stats appear together, so whoever sees a request end also sees it counted. */
 static void post_progress(struct engine *engine)
 {
     struct mailbox *mailbox = &engine->mailbox;
     bool has_events = engine->unposted.count > 0;
     pthread_mutex_lock(&mailbox->lock);
+    if (mailbox->finished) /* this thread was given up as stuck, and its requests have had their ends */
+        event_list_clear(&engine->unposted);
+    for (size_t i = 0; i < engine->unposted.count; i++)
+        if (engine->unposted.items[i].kind == EVENT_END)
+            note_end(mailbox, engine->unposted.items[i].id);
     event_list_move(&mailbox->events, &engine->unposted);
+    mailbox->last_progress = clock_now();
     mailbox->stats = scheduler_stats(engine->scheduler);
     pthread_mutex_unlock(&mailbox->lock);
     if (has_events)
@@ -189,7 +217,8 @@ static void fail(struct engine *engine)
 {
     log_error("the engine has stopped: %s", engine->failure.message);
     pthread_mutex_lock(&engine->mailbox.lock);
-    engine->mailbox.failure = &engine->failure;
+    if (!engine->mailbox.failure)
+        engine->mailbox.failure = &engine->failure;
     engine->mailbox.closed = true;
     pthread_mutex_unlock(&engine->mailbox.lock);
 
@@ -206,6 +235,7 @@ static void *run_thread(void *argument)
 
     pthread_mutex_lock(&engine->mailbox.lock);
     engine->mailbox.finished = true;
+    engine->mailbox.last_progress = 0;
     pthread_cond_broadcast(&engine->mailbox.for_callers);
     pthread_mutex_unlock(&engine->mailbox.lock);
     return NULL;
@@ -243,6 +273,7 @@ static void engine_free(struct engine *engine)
     event_list_free(&engine->unposted);
     event_list_free(&engine->mailbox.events);
     event_list_free(&engine->delivered);
+    free(engine->mailbox.unended);
     pthread_cond_destroy(&engine->mailbox.for_engine);
     pthread_cond_destroy(&engine->mailbox.for_callers);
     pthread_mutex_destroy(&engine->mailbox.lock);
@@ -304,6 +335,10 @@ bool engine_submit_together(struct engine *engine, const struct engine_request *
     if (open) {
         TAILQ_CONCAT(&mailbox->arrivals, &sequences, link);
         mailbox->arrival_count += count;
+        mailbox->unended = memory_grow(mailbox->unended, &mailbox->unended_capacity, mailbox->unended_count + count,
+                                       sizeof *mailbox->unended);
+        for (int i = 0; i < count; i++)
+            mailbox->unended[mailbox->unended_count++] = requests[i].id;
     }
     pthread_mutex_unlock(&mailbox->lock);
     if (open) {
@@ -331,13 +366,46 @@ void engine_cancel(struct engine *engine, uint64_t id)
     pthread_cond_signal(&mailbox->for_engine);
 }
 
+static double seconds_without_progress(const struct mailbox *mailbox)
+{
+    return mailbox->last_progress > 0 ? clock_now() - mailbox->last_progress : 0;
+}
+
+static void give_up_on_thread(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    error_format(&mailbox->stuck, ERROR_DEVICE, "the engine's thread is stuck in a step, past its deadline of %g s",
+                 engine->setup.step_timeout);
+    log_error("%s", mailbox->stuck.message);
+    if (!mailbox->failure)
+        mailbox->failure = &mailbox->stuck;
+    for (size_t i = 0; i < mailbox->unended_count; i++)
+        event_list_add(&mailbox->events, &(struct engine_event){EVENT_END, mailbox->unended[i], .end = END_ERROR,
+                                                                .error = mailbox->failure});
+    mailbox->closed = mailbox->finished = true;
+    pthread_cond_broadcast(&mailbox->for_callers);
+}
+
+/* With the lock held. Whoever waits for the engine thread also watches it. */
+static void await_engine(struct engine *engine)
+{
+    struct mailbox *mailbox = &engine->mailbox;
+    if (seconds_without_progress(mailbox) > engine->setup.step_timeout + STUCK_GRACE_SECONDS) {
+        give_up_on_thread(engine);
+        return;
+    }
+    double until = clock_now() + STUCK_POLL_SECONDS;
+    const struct timespec limit = {(time_t)until, (long)(fmod(until, 1) * 1e9)};
+    pthread_cond_clockwait(&mailbox->for_callers, &mailbox->lock, CLOCK_MONOTONIC, &limit);
+}
+
 size_t engine_events(struct engine *engine, const struct engine_event **events)
 {
     struct mailbox *mailbox = &engine->mailbox;
     event_list_clear(&engine->delivered);
     pthread_mutex_lock(&mailbox->lock);
     while (!mailbox->events.count && !mailbox->finished)
-        pthread_cond_wait(&mailbox->for_callers, &mailbox->lock);
+        await_engine(engine);
     event_list_move(&engine->delivered, &mailbox->events);
     pthread_mutex_unlock(&mailbox->lock);
     *events = engine->delivered.items;
@@ -360,6 +428,18 @@ const struct error *engine_failure(struct engine *engine)
     return failure;
 }
 
+bool engine_healthy(struct engine *engine, struct error *err)
+{
+    pthread_mutex_lock(&engine->mailbox.lock);
+    const struct error *failure = engine->mailbox.failure;
+    double stalled = seconds_without_progress(&engine->mailbox);
+    pthread_mutex_unlock(&engine->mailbox.lock);
+    if (failure)
+        return error_set(err, ERROR_UNAVAILABLE, "the engine has stopped: %s", failure->message);
+    return stalled <= engine->setup.step_timeout / 2 ||
+           error_set(err, ERROR_UNAVAILABLE, "the engine has work and has made no progress for %.1f s", stalled);
+}
+
 void engine_stop(struct engine *engine)
 {
     struct mailbox *mailbox = &engine->mailbox;
@@ -367,7 +447,7 @@ void engine_stop(struct engine *engine)
     mailbox->closed = true;
     pthread_cond_signal(&mailbox->for_engine);
     while (!mailbox->finished)
-        pthread_cond_wait(&mailbox->for_callers, &mailbox->lock);
+        await_engine(engine);
     pthread_mutex_unlock(&mailbox->lock);
 }
 

@@ -172,8 +172,11 @@ void engine_cancel(struct engine *engine, uint64_t id);
 size_t engine_events(struct engine *engine, const struct engine_event **events);
 void engine_stats(struct engine *engine, struct engine_stats *stats);
 
-/* Why the engine stopped by itself (a device error, or a step past its deadline), or NULL. It has logged the cause and
- * ended every request with END_ERROR. The device may be stuck: exit without engine_close(). */
+/* False once it has failed, and while it has had work but no progress for half of the step timeout. */
+bool engine_healthy(struct engine *engine, struct error *err);
+/* Why the engine stopped by itself (a device error, a step past its deadline, or a thread that engine_events() or
+ * engine_stop() found stuck), or NULL. It has logged the cause and ended every request with END_ERROR. The device may
+ * be stuck: exit without engine_close(). */
 const struct error *engine_failure(struct engine *engine);
 /* Ends the remaining requests with ERROR_UNAVAILABLE and stops the thread. */
 void engine_stop(struct engine *engine);

@@ -247,6 +247,7 @@ static void print_counters(const struct metrics *metrics, const uint64_t *counte
         [COUNTER_REPAIRED_CALLS] = {"deltad:repaired_tool_calls_total",
                                     "Replies with a call that lacked a tag or stood in the reasoning."},
         [COUNTER_UNANSWERED] = {"deltad:unanswered_total", "Turns that the model ended with reasoning alone."},
+        [COUNTER_REJECTIONS] = {"vllm:admission_rejections_total", "Requests refused because of overload."},
     };
     for (int i = 0; i < COUNTER_COUNT; i++) {
         print_heading(out, rows[i].name, "counter", rows[i].help);

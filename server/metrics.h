@@ -24,7 +24,7 @@ enum histogram_id {
     HISTOGRAM_COUNT,
 };
 
-enum counter_id { COUNTER_REPAIRED_CALLS, COUNTER_UNANSWERED, COUNTER_COUNT };
+enum counter_id { COUNTER_REPAIRED_CALLS, COUNTER_UNANSWERED, COUNTER_REJECTIONS, COUNTER_COUNT };
 
 /* The engine must outlive the metrics. */
 struct metrics *metrics_new(struct engine *engine, const char *model_name);

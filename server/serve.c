@@ -25,6 +25,7 @@ struct serve_settings {
     enum log_format log_format;
     struct engine_options engine;
     struct buffer unused_flags;
+    struct policy policy;
 };
 
 #define FIELD(member) offsetof(struct serve_settings, member)
@@ -79,7 +80,7 @@ static bool serve_until_stopped(const struct serve_settings *settings, const str
                                 const struct listener *listener, struct error *err)
 {
     lifecycle_catch_signals();
-    struct api *api = api_start(model, listener, lifecycle_abort, err);
+    struct api *api = api_start(model, listener, &settings->policy, lifecycle_abort, err);
     if (!api)
         return false;
     announce(model, listener);
@@ -133,7 +134,7 @@ static bool open_listener(struct listener *listener, const struct serve_settings
                                        : listener_adopt(listener, passed, err);
 }
 
-static bool serve(const struct serve_settings *settings, struct error *err)
+static bool serve(struct serve_settings *settings, struct error *err)
 {
     if (!settings->model)
         return error_set(err, ERROR_INVALID, "name a model to serve: deltad MODEL; --help says more");
@@ -142,13 +143,13 @@ static bool serve(const struct serve_settings *settings, struct error *err)
     struct listener listener;
     if (!open_listener(&listener, settings, err))
         return false;
-    bool served = load_and_serve(settings, &listener, err);
+    bool served = policy_open(&settings->policy, &listener, err) && load_and_serve(settings, &listener, err);
     listener_close(&listener);
     return served;
 }
 
 /* Weights are never downloaded for this. Where they are absent, the config's shapes stand for their headers. */
-static bool plan(const struct serve_settings *settings, struct error *err)
+static bool plan(struct serve_settings *settings, struct error *err)
 {
     if (!settings->model)
         return error_set(err, ERROR_INVALID, "name a model to plan for: deltad plan MODEL");
@@ -171,10 +172,11 @@ static bool plan(const struct serve_settings *settings, struct error *err)
     return planned;
 }
 
-static int run_command(bool (*command)(const struct serve_settings *, struct error *), int argc, char **argv)
+static int run_command(bool (*command)(struct serve_settings *, struct error *), int argc, char **argv)
 {
     struct serve_settings settings = {0};
     const struct setting_group groups[] = {{"Server", server_settings, &settings},
+                                           {"Access and overload", policy_settings, &settings.policy},
                                            {"Engine", engine_settings, &settings.engine},
                                            {"From vLLM", vllm_settings, &settings.unused_flags},
                                            {0}};
@@ -192,6 +194,7 @@ static int run_command(bool (*command)(const struct serve_settings *, struct err
     bool succeeded = parsed && command(&settings, &err);
     if (!succeeded)
         systemd_status(err.message);
+    policy_close(&settings.policy);
     free((void *)settings.names.items);
     cJSON_Delete(settings.template_kwargs);
     cJSON_Delete(settings.sampling_overrides);

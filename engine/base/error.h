@@ -10,6 +10,7 @@ enum error_kind {
     ERROR_TOO_LONG,    /* a prompt does not fit the context */
     ERROR_NOT_FOUND,
     ERROR_UNAVAILABLE, /* the same call may succeed later */
+    ERROR_OVERLOADED,  /* likewise, once there is less other work */
     ERROR_SYSTEM,      /* the operating system or a library failed */
     ERROR_DEVICE,      /* the device is broken, or gave a result that cannot be used */
 };

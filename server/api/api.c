@@ -14,6 +14,8 @@
 
 #define MESSAGES_PATH "/v1/messages"
 
+enum { USUAL_WAITING_SEQUENCES = 2048 };
+
 struct api {
     const struct served_model *model;
     struct metrics *metrics;
@@ -25,9 +27,9 @@ struct api {
 static void get_health(void *context, const struct http_request *request)
 {
     const struct api *api = context;
-    const struct error *failure = engine_failure(api->model->engine);
-    if (failure)
-        api_send_refusal(request->exchange, DIALECT_OPENAI, HTTP_SERVICE_UNAVAILABLE, failure->message);
+    struct error err;
+    if (!engine_healthy(api->model->engine, &err))
+        api_send_error(request->exchange, DIALECT_OPENAI, &err);
     else if (api->draining)
         api_send_refusal(request->exchange, DIALECT_OPENAI, HTTP_SERVICE_UNAVAILABLE, "the server is stopping");
     else
@@ -120,6 +122,14 @@ static bool serve_call(const struct api_route *route, const struct api_call *cal
     return served;
 }
 
+static void send_error(void *context, struct exchange *exchange, const char *path, const struct error *error)
+{
+    const struct api *api = context;
+    if (error->kind == ERROR_OVERLOADED)
+        metrics_count(api->metrics, COUNTER_REJECTIONS);
+    api_send_error(exchange, dialect_of(path), error);
+}
+
 static void post(void *context, const struct http_request *request)
 {
     const struct api *api = context;
@@ -127,7 +137,7 @@ static void post(void *context, const struct http_request *request)
     cJSON *body = parse_body(request->body, &err);
     const struct api_call call = {api->model, api->generator, request->exchange, body};
     if (!body || !serve_call(request->route->details, &call, &err))
-        api_send_error(request->exchange, dialect_of(request->route->path), &err);
+        send_error(context, request->exchange, request->route->path, &err);
     cJSON_Delete(body);
 }
 
@@ -147,19 +157,26 @@ static const struct http_route routes[] = {
     {"POST", "/detokenize", post, .details = &route_detokenize},
     {"GET", "/v1/models", get_models, .quick = true},
     {"GET", "/v1/models/*", get_model, .quick = true},
-    {"GET", "/health", get_health, .quick = true},
-    {"GET", "/metrics", get_metrics, .quick = true},
+    {"GET", "/health", get_health, .quick = true, .keyless = true},
+    {"GET", "/metrics", get_metrics, .quick = true, .keyless = true},
     {0},
 };
 
-struct api *api_start(const struct served_model *model, const struct listener *listener, void (*on_failure)(void),
-                      struct error *err)
+static struct workload queue_limit(const struct served_model *model, const struct policy *policy)
+{
+    int usual = engine_info(model->engine)->slots + USUAL_WAITING_SEQUENCES;
+    return (struct workload){policy->max_queued_sequences ? policy->max_queued_sequences : usual,
+                             policy->max_queued_tokens};
+}
+
+struct api *api_start(const struct served_model *model, const struct listener *listener, const struct policy *policy,
+                      void (*on_failure)(void), struct error *err)
 {
     struct api *api = memory_new(1, sizeof *api);
     api->model = model;
     api->metrics = metrics_new(model->engine, model->names[0]);
-    api->generator = generator_start(model, api->metrics, on_failure);
-    api->http = http_start(listener, &(struct http_application){routes, refuse, api}, err);
+    api->generator = generator_start(model, api->metrics, queue_limit(model, policy), on_failure);
+    api->http = http_start(listener, policy, &(struct http_application){routes, refuse, send_error, api}, err);
     if (api->http)
         return api;
     api_stop(api);

@@ -12,6 +12,7 @@ static const struct {
     [ERROR_TOO_LONG] = {HTTP_BAD_REQUEST, "context_length_exceeded"},
     [ERROR_NOT_FOUND] = {HTTP_NOT_FOUND, "model_not_found"},
     [ERROR_UNAVAILABLE] = {HTTP_SERVICE_UNAVAILABLE, "unavailable"},
+    [ERROR_OVERLOADED] = {HTTP_SERVICE_UNAVAILABLE, "overloaded"},
     [ERROR_SYSTEM] = {HTTP_INTERNAL_ERROR, "system_error"},
     [ERROR_DEVICE] = {HTTP_INTERNAL_ERROR, "device_error"},
 };
@@ -29,6 +30,10 @@ static void write_openai_error(struct buffer *out, int status, const char *code,
 static const char *anthropic_type(int status)
 {
     switch (status) {
+    case HTTP_UNAUTHORIZED:
+        return "authentication_error";
+    case HTTP_FORBIDDEN:
+        return "permission_error";
     case HTTP_NOT_FOUND:
         return "not_found_error";
     case HTTP_CONTENT_TOO_LARGE:
@@ -69,7 +74,7 @@ void api_send_error(struct exchange *exchange, enum dialect dialect, const struc
 void api_send_refusal(struct exchange *exchange, enum dialect dialect, int status, const char *message)
 {
     struct buffer body = {0};
-    write_error(&body, dialect, status, NULL, message);
+    write_error(&body, dialect, status, status == HTTP_UNAUTHORIZED ? "invalid_api_key" : NULL, message);
     exchange_reply(exchange, status, HTTP_JSON, &body);
 }
 

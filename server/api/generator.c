@@ -21,7 +21,8 @@ struct generation {
     struct output_parser *parser;
     struct generation_progress progress;
     struct timing timing;
-    bool parser_ended; /* the engine runs a step or two past that, and those tokens are dropped */
+    size_t queued_tokens; /* its prompt's, as admission counts them, until it has output */
+    bool parser_ended;    /* the engine runs a step or two past that, and those tokens are dropped */
 
     /* A forced answer is a second request to the engine, made when the first has ended inside the reasoning. */
     enum { FORCING_NONE, FORCING_POSSIBLE, FORCING_DUE, FORCING_UNDER_WAY } forcing;
@@ -60,6 +61,7 @@ struct generator {
     const struct served_model *model;
     struct metrics *metrics;
     void (*on_failure)(void);
+    struct admission admission;
     pthread_t thread;
     atomic_uint_fast64_t next_id;
     struct generation_list news; /* those with tokens in this batch; the event thread's own */
@@ -98,6 +100,12 @@ static int choice_of(const struct generation *generation)
     return (int)(generation - generation->job->generations);
 }
 
+/* A prompt counts once: the other choices take it from the first. */
+static size_t tokens_to_prefill(const struct generation_request *request, int choice)
+{
+    return choice % request->choices ? 0 : request->prompts[choice / request->choices].count;
+}
+
 static void generation_begin(struct job *job, int choice)
 {
     const struct served_model *model = job->generator->model;
@@ -108,10 +116,17 @@ static void generation_begin(struct job *job, int choice)
         .progress = {.usage.prompt_tokens = (int64_t)request->prompts[choice / request->choices].count,
                      .stop_token = -1},
         .timing = {exchange_arrival(job->exchange), clock_now()},
+        .queued_tokens = tokens_to_prefill(request, choice),
         .forcing = model->forces_answer && !request->output.raw ? FORCING_POSSIBLE : FORCING_NONE,
     };
     generation->parser = output_parser_new(model->tokenizer, &request->output, &generation->progress.output);
     enlist(job->generator, generation, job->ids.first + choice);
+}
+
+static void leave_queue(struct generation *generation, size_t sequences)
+{
+    admission_release(&generation->job->generator->admission, (struct workload){sequences, generation->queued_tokens});
+    generation->queued_tokens = 0;
 }
 
 static void generation_free(struct generation *generation)
@@ -161,6 +176,8 @@ static void take_token(struct generation *generation, const struct engine_event 
 {
     struct job *job = generation->job;
     struct generator *generator = job->generator;
+    if (generation->queued_tokens)
+        leave_queue(generation, 0);
     bool stops = submission_is_stop_token(generator->model, &job->request, event->token);
     if (generation->parser_ended || (stops && !take_stop_token(generation, event->token)))
         return;
@@ -276,6 +293,7 @@ static void generation_end(struct generation *generation, enum engine_end end, c
     struct job *job = generation->job;
     struct metrics *metrics = job->generator->metrics;
     const struct usage *usage = &generation->progress.usage;
+    leave_queue(generation, 1); /* before the client hears, so that its next request finds the room */
     if (end != END_ERROR)
         end = conclude(generation, end);
     metrics_count_request(metrics, end);
@@ -354,12 +372,14 @@ static void *run(void *context)
     return NULL;
 }
 
-struct generator *generator_start(const struct served_model *model, struct metrics *metrics, void (*on_failure)(void))
+struct generator *generator_start(const struct served_model *model, struct metrics *metrics, struct workload limit,
+                                  void (*on_failure)(void))
 {
     struct generator *generator = memory_new(1, sizeof *generator);
     generator->model = model;
     generator->metrics = metrics;
     generator->on_failure = on_failure;
+    generator->admission = (struct admission){limit, PTHREAD_MUTEX_INITIALIZER, {0}};
     pthread_mutex_init(&generator->lock, NULL);
     generator->thread = thread_start("events", run, generator);
     return generator;
@@ -394,6 +414,14 @@ static struct job *job_new(struct generator *generator, struct generation_reques
     return job;
 }
 
+static struct workload workload_of(const struct generation_request *request)
+{
+    struct workload workload = {.sequences = (size_t)request->prompt_count * request->choices};
+    for (int choice = 0; (size_t)choice < workload.sequences; choice++)
+        workload.prompt_tokens += tokens_to_prefill(request, choice);
+    return workload;
+}
+
 bool generator_submit(struct generator *generator, struct generation_request *request,
                       const struct generation_sink *sink, void *reply, struct exchange *exchange, struct error *err)
 {
@@ -405,7 +433,11 @@ bool generator_submit(struct generator *generator, struct generation_request *re
     /* Once it is submitted the job may be gone at any time, so these are copies. */
     struct id_range ids = job->ids;
     const struct generation_request submitted = job->request;
-    if (!submit_choices(generator->model, &submitted, ids.first, err)) {
+    const struct workload workload = workload_of(&submitted);
+    bool admitted = admission_enter(&generator->admission, workload, err);
+    if (!admitted || !submit_choices(generator->model, &submitted, ids.first, err)) {
+        if (admitted)
+            admission_release(&generator->admission, workload);
         for (int i = 0; i < job->count; i++)
             generation_free(&job->generations[i]);
         job_free(job);

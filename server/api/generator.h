@@ -2,6 +2,7 @@
  * turns each choice's tokens into reasoning, text and calls, and reports to the request's sink. */
 #pragma once
 
+#include "server/api/admission.h"
 #include "server/api/generation.h"
 #include "server/api/served_model.h"
 #include "server/http/exchange.h"
@@ -26,7 +27,8 @@ struct generation_sink {
 };
 
 /* `on_failure` is called on the event thread if the engine fails, after every generation has had its error. */
-struct generator *generator_start(const struct served_model *model, struct metrics *metrics, void (*on_failure)(void));
+struct generator *generator_start(const struct served_model *model, struct metrics *metrics, struct workload limit,
+                                  void (*on_failure)(void));
 /* Stops the engine and waits until every generation has ended. Later ones are refused. */
 void generator_stop(struct generator *generator);
 void generator_free(struct generator *generator);

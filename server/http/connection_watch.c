@@ -4,21 +4,30 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "engine/base/clock.h"
+#include "engine/base/log.h"
 #include "engine/base/memory.h"
 #include "server/http/exchange_connection.h"
 #include "server/thread.h"
 
 enum { EVENTS_AT_ONCE = 64, ROUND_MILLISECONDS = 250 };
 
+/* Zero for a socket that is not watched. */
+struct watched {
+    struct exchange *exchange;
+    double awaited_since; /* 0 unless it is the client's turn */
+};
+
 struct connection_watch {
+    double patience;
     int sockets; /* an epoll set */
     int stop;    /* an eventfd */
     pthread_t thread;
     pthread_mutex_t lock;        /* held from reading an event until it is handled, so that its exchange stays alive */
-    struct exchange **exchanges; /* by socket; NULL for one that is not watched */
+    struct watched *connections; /* by socket */
     size_t count, capacity;
 };
 
@@ -32,12 +41,25 @@ static void report_hangups(struct connection_watch *watch)
     pthread_mutex_unlock(&watch->lock);
 }
 
-static void keep_alive(struct connection_watch *watch, double next_round)
+static void visit(struct connection_watch *watch, int socket, double now, double next_round)
 {
+    struct watched *watched = &watch->connections[socket];
+    if (watched->exchange) {
+        exchange_keep_alive(watched->exchange, next_round);
+        watched->awaited_since = exchange_finish_time(watched->exchange);
+    }
+    if (watched->awaited_since > 0 && now - watched->awaited_since > watch->patience) {
+        log_debug("closing a connection whose client has taken over %g s", watch->patience);
+        shutdown(socket, SHUT_RDWR);
+    }
+}
+
+static void make_round(struct connection_watch *watch, double next_round)
+{
+    double now = clock_now();
     pthread_mutex_lock(&watch->lock);
-    for (size_t i = 0; i < watch->count; i++)
-        if (watch->exchanges[i])
-            exchange_keep_alive(watch->exchanges[i], next_round);
+    for (int socket = 0; (size_t)socket < watch->count; socket++)
+        visit(watch, socket, now, next_round);
     pthread_mutex_unlock(&watch->lock);
 }
 
@@ -50,13 +72,13 @@ static void *run(void *context)
             report_hangups(watch);
         if (clock_now() >= next_round) {
             next_round = clock_now() + ROUND_MILLISECONDS / 1e3;
-            keep_alive(watch, next_round);
+            make_round(watch, next_round);
         }
     }
     return NULL;
 }
 
-struct connection_watch *connection_watch_start(struct error *err)
+struct connection_watch *connection_watch_start(double patience, struct error *err)
 {
     int sockets = epoll_create1(EPOLL_CLOEXEC);
     int stop = sockets < 0 ? -1 : eventfd(0, EFD_CLOEXEC);
@@ -68,6 +90,7 @@ struct connection_watch *connection_watch_start(struct error *err)
     }
 
     struct connection_watch *watch = memory_new(1, sizeof *watch);
+    watch->patience = patience;
     watch->sockets = sockets;
     watch->stop = stop;
     pthread_mutex_init(&watch->lock, NULL);
@@ -82,8 +105,24 @@ void connection_watch_stop(struct connection_watch *watch)
     close(watch->stop);
     close(watch->sockets);
     pthread_mutex_destroy(&watch->lock);
-    free((void *)watch->exchanges);
+    free(watch->connections);
     free(watch);
+}
+
+static struct watched *entry(struct connection_watch *watch, int socket)
+{
+    watch->connections =
+        memory_grow(watch->connections, &watch->capacity, (size_t)socket + 1, sizeof *watch->connections);
+    while (watch->count <= (size_t)socket)
+        watch->connections[watch->count++] = (struct watched){0};
+    return &watch->connections[socket];
+}
+
+void connection_watch_await_client(struct connection_watch *watch, int socket)
+{
+    pthread_mutex_lock(&watch->lock);
+    entry(watch, socket)->awaited_since = clock_now();
+    pthread_mutex_unlock(&watch->lock);
 }
 
 bool connection_watch_add(struct connection_watch *watch, int socket, struct exchange *exchange)
@@ -91,10 +130,8 @@ bool connection_watch_add(struct connection_watch *watch, int socket, struct exc
     struct epoll_event event = {.events = EPOLLRDHUP | EPOLLONESHOT, .data.ptr = exchange};
     pthread_mutex_lock(&watch->lock);
     bool added = epoll_ctl(watch->sockets, EPOLL_CTL_ADD, socket, &event) == 0;
-    watch->exchanges = memory_grow((void *)watch->exchanges, &watch->capacity, (size_t)socket + 1, sizeof(void *));
-    while (watch->count <= (size_t)socket)
-        watch->exchanges[watch->count++] = NULL;
-    watch->exchanges[socket] = added ? exchange : NULL;
+    if (added)
+        *entry(watch, socket) = (struct watched){.exchange = exchange};
     pthread_mutex_unlock(&watch->lock);
     return added;
 }
@@ -103,7 +140,6 @@ void connection_watch_remove(struct connection_watch *watch, int socket)
 {
     pthread_mutex_lock(&watch->lock);
     epoll_ctl(watch->sockets, EPOLL_CTL_DEL, socket, NULL);
-    if ((size_t)socket < watch->count)
-        watch->exchanges[socket] = NULL;
+    *entry(watch, socket) = (struct watched){0};
     pthread_mutex_unlock(&watch->lock);
 }

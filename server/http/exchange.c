@@ -15,6 +15,10 @@
 #define REQUEST_ID_HEADER "X-Request-Id"
 
 enum { STREAM_BLOCK_BYTES = 16 << 10, MAX_BACKLOG_BYTES = 16 << 20, MAX_SILENT_SECONDS = 10 };
+/* What a stream may keep unsent while the budget is spent. */
+enum { ASSURED_BACKLOG_BYTES = 64 << 10 };
+
+#define RETRY_AFTER_SECONDS "1"
 
 enum reply_kind { REPLY_NOT_BEGUN, REPLY_WHOLE, REPLY_STREAM };
 
@@ -23,15 +27,19 @@ struct exchange {
     double arrival;
     struct MHD_Connection *connection;
     struct request_record record;
+    struct byte_budget *budget;
 
     pthread_mutex_t lock; /* guards all below */
     bool suspended, finished, client_left;
+    double finish_time;
 
     enum reply_kind kind;
     int status;
     const char *content_type;
+    struct buffer headers; /* names and values in turn, each with its NUL */
     struct buffer output;
-    size_t sent; /* of `output` */
+    size_t sent;    /* of `output` */
+    size_t charged; /* to the budget */
     size_t largest_event;
     const char *keep_alive;
     double last_spoke;
@@ -40,15 +48,16 @@ struct exchange {
     void *hangup_context;
 };
 
-struct exchange *exchange_new(struct MHD_Connection *connection, const char *method, const char *path)
+struct exchange *exchange_new(struct MHD_Connection *connection, const char *method, const char *path,
+                              struct byte_budget *budget)
 {
     struct exchange *exchange = memory_new(1, sizeof *exchange);
     atomic_init(&exchange->references, 1);
     pthread_mutex_init(&exchange->lock, NULL);
     exchange->arrival = clock_now();
     exchange->connection = connection;
-    request_record_open(&exchange->record, method, path,
-                        MHD_lookup_connection_value(connection, MHD_HEADER_KIND, REQUEST_ID_HEADER));
+    request_record_open(&exchange->record, method, path, exchange_request_header(exchange, REQUEST_ID_HEADER));
+    exchange->budget = budget;
     return exchange;
 }
 
@@ -64,6 +73,8 @@ void exchange_release(struct exchange *exchange)
         return;
     request_record_log(&exchange->record, exchange->status, exchange->client_left, clock_now() - exchange->arrival);
     pthread_mutex_destroy(&exchange->lock);
+    byte_budget_refund(exchange->budget, exchange->charged);
+    buffer_free(&exchange->headers);
     buffer_free(&exchange->output);
     free(exchange);
 }
@@ -81,6 +92,42 @@ uint64_t exchange_id(const struct exchange *exchange)
 struct generation_record *exchange_generation_record(struct exchange *exchange)
 {
     return &exchange->record.generation;
+}
+
+const char *exchange_request_header(const struct exchange *exchange, const char *name)
+{
+    return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
+}
+
+void exchange_add_header(struct exchange *exchange, const char *name, const char *value)
+{
+    pthread_mutex_lock(&exchange->lock);
+    buffer_append(&exchange->headers, name, strlen(name) + 1);
+    buffer_append(&exchange->headers, value, strlen(value) + 1);
+    pthread_mutex_unlock(&exchange->lock);
+}
+
+double exchange_finish_time(struct exchange *exchange)
+{
+    pthread_mutex_lock(&exchange->lock);
+    double time = exchange->finish_time;
+    pthread_mutex_unlock(&exchange->lock);
+    return time;
+}
+
+/* After the output has changed. Returns whether the budget holds. */
+static bool charge_unsent(struct exchange *exchange)
+{
+    byte_budget_refund(exchange->budget, exchange->charged);
+    exchange->charged = exchange->output.length - exchange->sent;
+    return byte_budget_charge(exchange->budget, exchange->charged);
+}
+
+static void finish(struct exchange *exchange)
+{
+    if (!exchange->finished)
+        exchange->finish_time = clock_now();
+    exchange->finished = true;
 }
 
 static void suspend(struct exchange *exchange)
@@ -116,7 +163,11 @@ static void abandon(struct exchange *exchange)
 {
     if (exchange->finished)
         return;
-    exchange->finished = exchange->client_left = true;
+    finish(exchange);
+    exchange->client_left = true;
+    buffer_free(&exchange->output);
+    exchange->sent = 0;
+    charge_unsent(exchange);
     if (exchange->on_hangup)
         exchange->on_hangup(exchange->hangup_context);
 }
@@ -128,7 +179,8 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
         begin_reply(exchange, REPLY_WHOLE, status, content_type);
         exchange->output = *body;
         *body = (struct buffer){0};
-        exchange->finished = true;
+        charge_unsent(exchange);
+        finish(exchange);
     }
     resume_and_unlock(exchange);
     buffer_free(body);
@@ -169,7 +221,8 @@ void exchange_send_event(struct exchange *exchange, const char *name, struct buf
         /* One event may be larger than the limit, such as the log-probabilities of a long prompt. */
         if (data->length > exchange->largest_event)
             exchange->largest_event = data->length;
-        if (exchange->output.length - exchange->sent > MAX_BACKLOG_BYTES + exchange->largest_event)
+        size_t allowed = charge_unsent(exchange) ? MAX_BACKLOG_BYTES : ASSURED_BACKLOG_BYTES;
+        if (exchange->charged > allowed + exchange->largest_event)
             abandon(exchange);
     }
     resume_and_unlock(exchange);
@@ -180,7 +233,7 @@ void exchange_finish_stream(struct exchange *exchange)
 {
     pthread_mutex_lock(&exchange->lock);
     begin_stream(exchange);
-    exchange->finished = true;
+    finish(exchange);
     resume_and_unlock(exchange);
 }
 
@@ -218,6 +271,9 @@ static size_t take_output(struct exchange *exchange, char *block, size_t room)
         buffer_drop_front(&exchange->output, exchange->sent);
         exchange->sent = 0;
     }
+    if (!exchange->output.length && exchange->output.capacity > ASSURED_BACKLOG_BYTES)
+        buffer_free(&exchange->output);
+    charge_unsent(exchange);
     return length;
 }
 
@@ -239,6 +295,20 @@ static ssize_t read_output(void *context, uint64_t position, char *block, size_t
     return result;
 }
 
+static void add_headers(const struct exchange *exchange, struct MHD_Response *response)
+{
+    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, exchange->content_type);
+    MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
+    MHD_add_response_header(response, REQUEST_ID_HEADER, request_record_header(&exchange->record));
+    if (exchange->status == HTTP_SERVICE_UNAVAILABLE)
+        MHD_add_response_header(response, MHD_HTTP_HEADER_RETRY_AFTER, RETRY_AFTER_SECONDS);
+    for (const char *name = buffer_text(&exchange->headers); *name;) {
+        const char *value = name + strlen(name) + 1;
+        MHD_add_response_header(response, name, value);
+        name = value + strlen(value) + 1;
+    }
+}
+
 /* The exchange outlives the response's use of it: the connection holds a reference until it completes. */
 static struct MHD_Response *create_response(struct exchange *exchange)
 {
@@ -246,11 +316,8 @@ static struct MHD_Response *create_response(struct exchange *exchange)
         exchange->kind == REPLY_STREAM
             ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_output, exchange, NULL)
             : MHD_create_response_from_buffer(exchange->output.length, exchange->output.data, MHD_RESPMEM_PERSISTENT);
-    if (response) {
-        MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, exchange->content_type);
-        MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
-        MHD_add_response_header(response, REQUEST_ID_HEADER, request_record_header(&exchange->record));
-    }
+    if (response)
+        add_headers(exchange, response);
     return response;
 }
 

@@ -9,6 +9,8 @@
 enum {
     HTTP_OK = 200,
     HTTP_BAD_REQUEST = 400,
+    HTTP_UNAUTHORIZED = 401,
+    HTTP_FORBIDDEN = 403,
     HTTP_NOT_FOUND = 404,
     HTTP_METHOD_NOT_ALLOWED = 405,
     HTTP_CONTENT_TOO_LARGE = 413,
@@ -30,6 +32,9 @@ double exchange_arrival(const struct exchange *exchange);
 uint64_t exchange_id(const struct exchange *exchange);
 /* For the event thread to fill. It is logged when the last reference is released. */
 struct generation_record *exchange_generation_record(struct exchange *exchange);
+
+/* Before the reply begins. Both are copied. */
+void exchange_add_header(struct exchange *exchange, const char *name, const char *value);
 
 /* Sends the whole reply, and takes `body`, leaving it empty. `content_type` must be a constant. */
 void exchange_reply(struct exchange *exchange, int status, const char *content_type, struct buffer *body);

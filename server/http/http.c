@@ -1,10 +1,13 @@
 #include "server/http/http.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -12,20 +15,24 @@
 #include "engine/base/log.h"
 #include "engine/base/memory.h"
 #include "server/http/connection_watch.h"
+#include "server/http/cors.h"
 #include "server/http/exchange_connection.h"
 #include "server/http/worker_pool.h"
 
 enum {
     MAX_BODY_BYTES = 16 << 20,
     MAX_CONNECTIONS = 4096,
+    RESERVED_CONNECTIONS = 256, /* of those, kept for probes and refusals: past the limit a client hears nothing */
     SPARE_DESCRIPTORS = 128,
-    IDLE_SECONDS = 120, /* without progress on a socket; waiting for the engine does not count */
     FAREWELL_SECONDS = 2,
     FAREWELL_POLL_MICROSECONDS = 2000,
 };
 
 struct http_server {
     struct http_application application;
+    const struct policy *policy;
+    struct byte_budget budget;
+    int connections; /* the HTTP thread's own */
     struct MHD_Daemon *daemon;
     struct worker_pool *workers;
     struct connection_watch *watch;
@@ -39,7 +46,8 @@ struct request {
     struct exchange *exchange;
     int socket;
     struct buffer body;
-    size_t received; /* more than the body holds if it is too large */
+    size_t received; /* more than the body holds if it was dropped */
+    enum { KEY_ACCEPTED, KEY_MISSING, KEY_WRONG } key;
     bool routed;
     bool late; /* it began after the drain did */
 };
@@ -63,6 +71,12 @@ __attribute__((format(printf, 5, 6))) static void refuse(struct http_server *ser
     server->application.refuse(exchange, path, status, message);
 }
 
+static void drop_body(struct http_server *server, struct buffer *body)
+{
+    byte_budget_refund(&server->budget, body->length);
+    buffer_free(body);
+}
+
 static void run_task(void *context)
 {
     struct task *task = context;
@@ -72,7 +86,7 @@ static void run_task(void *context)
         task->route->handle(task->server->application.context,
                             &(struct http_request){task->route, "", &task->body, task->exchange});
     exchange_release(task->exchange);
-    buffer_free(&task->body);
+    drop_body(task->server, &task->body);
     free(task);
 }
 
@@ -100,48 +114,117 @@ static bool route_takes(const struct http_route *route, const char *method)
     return strcmp(route->method, strcmp(method, MHD_HTTP_METHOD_HEAD) == 0 ? MHD_HTTP_METHOD_GET : method) == 0;
 }
 
+static size_t largest_body(const struct http_server *server)
+{
+    return MIN(MAX_BODY_BYTES, server->budget.limit);
+}
+
+static bool is_crowded(const struct http_server *server)
+{
+    return server->connections > MAX_CONNECTIONS - RESERVED_CONNECTIONS;
+}
+
+static bool has_room(const struct http_server *server, const struct request *request, struct error *err)
+{
+    if (request->body.length < request->received)
+        return error_set(err, ERROR_OVERLOADED,
+                         "the server is overloaded: bodies and unsent replies fill --max-buffered-bytes, which is %zu",
+                         server->budget.limit);
+    return !is_crowded(server) ||
+           error_set(err, ERROR_OVERLOADED, "the server is overloaded: it has %d connections", server->connections);
+}
+
+static void refuse_key(struct http_server *server, struct request *request, const char *path)
+{
+    exchange_add_header(request->exchange, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
+    refuse(server, request->exchange, path, HTTP_UNAUTHORIZED, "%s",
+           request->key == KEY_WRONG ? "the API key is not valid"
+                                     : "an API key is needed; send 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
+}
+
 static void route_request(struct http_server *server, struct request *request, const char *method, const char *path)
 {
     const struct http_route *route = server->application.routes;
     while (route->path && !route_covers(route, path))
         route++;
 
+    struct error overload;
     if (!route->path)
         refuse(server, request->exchange, path, HTTP_NOT_FOUND, "there is no route %s", path);
     else if (!route_takes(route, method))
         refuse(server, request->exchange, path, HTTP_METHOD_NOT_ALLOWED, "%s takes %s, not %s", path, route->method,
                method);
-    else if (request->received > MAX_BODY_BYTES)
-        refuse(server, request->exchange, path, HTTP_CONTENT_TOO_LARGE, "the body has %zu bytes but the limit is %d",
-               request->received, MAX_BODY_BYTES);
+    else if (!route->keyless && request->key != KEY_ACCEPTED)
+        refuse_key(server, request, path);
+    else if (request->received > largest_body(server))
+        refuse(server, request->exchange, path, HTTP_CONTENT_TOO_LARGE, "the body has %zu bytes but the limit is %zu",
+               request->received, largest_body(server));
     else if (route->quick)
         route->handle(server->application.context, &(struct http_request){route, path + strcspn(route->path, "*"),
                                                                           &request->body, request->exchange});
     else if (request->late)
         refuse(server, request->exchange, path, HTTP_SERVICE_UNAVAILABLE, "the server is stopping");
+    else if (!has_room(server, request, &overload))
+        server->application.shed(server->application.context, request->exchange, path, &overload);
     else
         hand_to_worker(server, route, request);
+}
+
+/* A browser sends no key with its preflight. */
+static void answer(struct http_server *server, struct request *request, const char *method, const char *path)
+{
+    if (is_crowded(server))
+        exchange_add_header(request->exchange, MHD_HTTP_HEADER_CONNECTION, "close");
+    bool origin_allowed = cors_mark_reply(server->policy->allowed_origins, request->exchange);
+    if (!cors_is_preflight(request->exchange, method))
+        route_request(server, request, method, path);
+    else if (origin_allowed)
+        cors_grant_preflight(request->exchange);
+    else
+        refuse(server, request->exchange, path, HTTP_FORBIDDEN, "this origin is not among --allowed-origins");
+}
+
+/* Either header will do, since a client or a proxy may fill the other with something of its own. */
+static void check_key(struct api_keys *keys, struct request *request)
+{
+    static const char scheme[] = "Bearer ";
+    const char *plain = exchange_request_header(request->exchange, "x-api-key");
+    const char *bearer = exchange_request_header(request->exchange, MHD_HTTP_HEADER_AUTHORIZATION);
+    bearer = bearer && strncasecmp(bearer, scheme, strlen(scheme)) == 0 ? bearer + strlen(scheme) : NULL;
+    if (!keys || (plain && api_keys_accept(keys, plain)) ||
+        (bearer && api_keys_accept(keys, bearer + strspn(bearer, " "))))
+        request->key = KEY_ACCEPTED;
+    else
+        request->key = plain || bearer ? KEY_WRONG : KEY_MISSING;
+}
+
+static int socket_of(struct MHD_Connection *connection)
+{
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
 static struct request *open_request(struct http_server *server, struct MHD_Connection *connection, const char *method,
                                     const char *path)
 {
     struct request *request = memory_new(1, sizeof *request);
-    request->exchange = exchange_new(connection, method, path);
-    request->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    request->exchange = exchange_new(connection, method, path, &server->budget);
+    request->socket = socket_of(connection);
+    check_key(server->policy->api_keys, request);
+    connection_watch_await_client(server->watch, request->socket);
     atomic_fetch_add(&server->open_requests, 1);
     request->late = atomic_load(&server->draining);
     return request;
 }
 
-/* A body that is too large is read to its end all the same: a client that is still sending cannot read a refusal. */
-static void receive(struct request *request, const char *bytes, size_t length)
+/* A body that will be refused is read to its end all the same: a client that is still sending cannot read a refusal. */
+static void receive(struct http_server *server, struct request *request, const char *bytes, size_t length)
 {
+    bool wanted = request->key == KEY_ACCEPTED && request->body.length == request->received;
     request->received += length;
-    if (request->received <= MAX_BODY_BYTES)
+    if (wanted)
         buffer_append(&request->body, bytes, length);
-    else
-        buffer_free(&request->body);
+    if (wanted && (!byte_budget_charge(&server->budget, length) || request->received > largest_body(server)))
+        drop_body(server, &request->body);
 }
 
 /* Called for the headers, for each piece of the body, at its end, and again after each suspension. */
@@ -156,13 +239,13 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         return MHD_YES;
     }
     if (*upload_length) {
-        receive(request, upload, *upload_length);
+        receive(context, request, upload, *upload_length);
         *upload_length = 0;
         return MHD_YES;
     }
     if (!request->routed) {
         request->routed = true;
-        route_request(context, request, method, path);
+        answer(context, request, method, path);
     }
     return exchange_respond(request->exchange);
 }
@@ -177,11 +260,27 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
         return;
     *state = NULL;
     connection_watch_remove(server->watch, request->socket);
+    connection_watch_await_client(server->watch, request->socket);
     exchange_hang_up(request->exchange);
     exchange_release(request->exchange);
-    buffer_free(&request->body);
+    drop_body(server, &request->body);
     free(request);
     atomic_fetch_sub(&server->open_requests, 1);
+}
+
+/* The library closes a socket only after this. */
+static void on_connection(void *context, struct MHD_Connection *connection, void **state,
+                          enum MHD_ConnectionNotificationCode event)
+{
+    (void)state;
+    struct http_server *server = context;
+    if (event == MHD_CONNECTION_NOTIFY_STARTED) {
+        server->connections++;
+        connection_watch_await_client(server->watch, socket_of(connection));
+    } else {
+        server->connections--;
+        connection_watch_remove(server->watch, socket_of(connection));
+    }
 }
 
 /* The library reports every cancelled request as an error of ours. */
@@ -206,28 +305,36 @@ static void raise_descriptor_limit(void)
 
 static struct MHD_Daemon *start_daemon(struct http_server *server, int socket)
 {
-    const unsigned flags = MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG;
+    static const struct MHD_OptionItem no_options[] = {{MHD_OPTION_END, 0, NULL}};
+    const struct tls_identity *tls = server->policy->tls;
+    const unsigned flags =
+        MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG | (tls ? MHD_USE_TLS : 0);
     /* clang-format off */
     return MHD_start_daemon(flags, 0, NULL, NULL, on_request, server,
                             MHD_OPTION_EXTERNAL_LOGGER, on_library_message, NULL,
                             MHD_OPTION_LISTEN_SOCKET, socket,
                             MHD_OPTION_NOTIFY_COMPLETED, on_completed, server,
                             MHD_OPTION_CONNECTION_LIMIT, (unsigned)MAX_CONNECTIONS,
-                            MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS,
+                            MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)ceil(server->policy->client_timeout),
+                            MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
+                            MHD_OPTION_ARRAY, tls ? tls->options : no_options,
                             MHD_OPTION_END);
     /* clang-format on */
 }
 
-struct http_server *http_start(const struct listener *listener, const struct http_application *application,
-                               struct error *err)
+struct http_server *http_start(const struct listener *listener, const struct policy *policy,
+                               const struct http_application *application, struct error *err)
 {
     raise_descriptor_limit();
-    struct connection_watch *watch = listener_listen(listener, err) ? connection_watch_start(err) : NULL;
+    struct connection_watch *watch =
+        listener_listen(listener, err) ? connection_watch_start(policy->client_timeout, err) : NULL;
     if (!watch)
         return NULL;
 
     struct http_server *server = memory_new(1, sizeof *server);
     server->application = *application;
+    server->policy = policy;
+    server->budget.limit = policy->max_buffered_bytes;
     server->watch = watch;
     server->listener_adopted = listener->adopted;
     server->workers = worker_pool_start(run_task);

@@ -4,6 +4,7 @@
 
 #include "server/http/exchange.h"
 #include "server/http/listener.h"
+#include "server/policy.h"
 
 struct http_server;
 
@@ -21,18 +22,21 @@ struct http_route {
     void (*handle)(void *context, const struct http_request *request);
     const void *details; /* for the handler */
     bool quick;          /* runs on the HTTP thread, and so never waits behind other requests */
+    bool keyless;        /* needs no API key, so it must touch nothing of any user's */
 };
 
 struct http_application {
     const struct http_route *routes;
     /* Words the replies that no route gives: an unknown path, a body too large, a server that is stopping. */
     void (*refuse)(struct exchange *exchange, const char *path, int status, const char *message);
+    /* Likewise for a request that there is no room for. */
+    void (*shed)(void *context, struct exchange *exchange, const char *path, const struct error *cause);
     void *context;
 };
 
-/* The listener must outlive the server. */
-struct http_server *http_start(const struct listener *listener, const struct http_application *application,
-                               struct error *err);
+/* The listener and the policy must outlive the server. */
+struct http_server *http_start(const struct listener *listener, const struct policy *policy,
+                               const struct http_application *application, struct error *err);
 /* Requests that have begun go on, and later ones are refused, except on quick routes. An adopted listener takes no more
  * connections: they wait for the next process. */
 void http_drain(struct http_server *server);

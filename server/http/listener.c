@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <netdb.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -91,6 +92,28 @@ bool listener_listen(const struct listener *listener, struct error *err)
 {
     return listener->adopted || (allow_reuse(listener->socket) && listen(listener->socket, SOMAXCONN) == 0) ||
            error_set(err, ERROR_SYSTEM, "cannot listen on %s: %m", listener->url);
+}
+
+void listener_mark_secure(struct listener *listener)
+{
+    char *colon = strchr(listener->url, ':');
+    memmove(colon + 1, colon, strlen(colon) + 1);
+    *colon = 's';
+}
+
+bool listener_is_local(const struct listener *listener)
+{
+    union {
+        struct sockaddr any;
+        struct sockaddr_in four;
+        struct sockaddr_in6 six;
+    } address = {.six = {0}};
+    getsockname(listener->socket, &address.any, &(socklen_t){sizeof address});
+    if (address.any.sa_family == AF_INET)
+        return ntohl(address.four.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    const struct in6_addr *six = &address.six.sin6_addr;
+    return address.any.sa_family == AF_UNIX || IN6_IS_ADDR_LOOPBACK(six) ||
+           (IN6_IS_ADDR_V4MAPPED(six) && six->s6_addr[sizeof *six - sizeof(struct in_addr)] == IN_LOOPBACKNET);
 }
 
 void listener_close(struct listener *listener)

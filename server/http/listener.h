@@ -17,4 +17,8 @@ bool listener_bind(struct listener *listener, const char *host, int port, struct
 /* Takes a socket that is already listening. */
 bool listener_adopt(struct listener *listener, int descriptor, struct error *err);
 bool listener_listen(const struct listener *listener, struct error *err);
+/* Makes the URL say https. */
+void listener_mark_secure(struct listener *listener);
+/* Whether only this machine can connect. */
+bool listener_is_local(const struct listener *listener);
 void listener_close(struct listener *listener);

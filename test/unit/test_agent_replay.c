@@ -93,12 +93,12 @@ static void add_reply(struct agent *agent, struct token_list *tokens)
     struct buffer output = {0};
     const char *reasoning = fresh_words(40);
     buffer_printf(&output, "%s\n</think>\n\n", reasoning);
-    message_set_reasoning(message, echoes_reasoning ? reasoning : NULL);
+    message_add_reasoning(message, echoes_reasoning ? reasoning : NULL);
     if (agent->steps_left) {
         const char *path = fresh_words(8);
         cJSON *arguments = cJSON_CreateObject();
         cJSON_AddStringToObject(arguments, "path", path);
-        message_add_call(message, NULL, "tool1", arguments, &err);
+        message_add_call(message, NULL, "tool1", arguments);
         cJSON_Delete(arguments);
         buffer_printf(&output,
                       "<tool_call>\n<function=tool1>\n<parameter=path>\n%s\n</parameter>\n</function>\n</tool_call>",

@@ -9,5 +9,6 @@ port: 8000
 # max-model-len: 32K
 # gpu-memory-utilization: 0.9
 # default-chat-template-kwargs: {enable_thinking: false}
+# api-key-file: /etc/deltad/keys
 # shutdown-timeout: 30
 # log-format: json

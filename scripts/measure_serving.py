@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -128,11 +129,16 @@ class Bench:
     def serve(self, folder: Path, *flags: object) -> Iterator[Server]:
         command = words(self.binary, "serve", folder, "--port", 0, "--device", self.plan.device, *flags)
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            errors = (line for line in process.stderr or () if "error: " in line)
+            relay = threading.Thread(target=sys.stderr.writelines, args=(errors,))
             try:
-                yield Server(process)
+                server = Server(process)
+                relay.start()
+                yield server
             finally:
                 process.kill()
-                sys.stderr.writelines(line for line in process.stderr or () if "error: " in line)
+                if relay.is_alive():
+                    relay.join()
 
     @cached_property
     def server(self) -> Server:

@@ -19,7 +19,7 @@ struct watchdog {
     struct engine *engine;
     double interval; /* 0 if there is none */
     double checked;
-    uint64_t steps;
+    bool starved;
 };
 
 static atomic_bool drain_requested, abort_requested;
@@ -54,17 +54,18 @@ static void nap(double seconds)
     eventfd_read(wake_up, &count);
 }
 
-/* An engine is alive if it has nothing to do, or has taken a step since the last check. */
 static void tend(struct watchdog *watchdog)
 {
     if (watchdog->interval == 0 || clock_now() - watchdog->checked < watchdog->interval)
         return;
-    struct engine_stats stats;
-    engine_stats(watchdog->engine, &stats);
-    if (stats.running + stats.waiting == 0 || stats.steps != watchdog->steps)
-        systemd_feed_watchdog();
-    watchdog->steps = stats.steps;
     watchdog->checked = clock_now();
+    struct error err;
+    bool healthy = engine_healthy(watchdog->engine, &err);
+    if (healthy)
+        systemd_feed_watchdog();
+    if (healthy == watchdog->starved)
+        systemd_status(healthy ? "serving again after a stall" : err.message);
+    watchdog->starved = !healthy;
 }
 
 static void drain(struct api *api, struct watchdog *watchdog, double seconds)

@@ -84,6 +84,7 @@ static bool serve_until_stopped(const struct serve_settings *settings, const str
     if (!api)
         return false;
     announce(model, listener);
+    log_never_wait();
     lifecycle_run(api, model->engine, settings->shutdown_timeout);
     api_stop(api);
 

@@ -1,6 +1,8 @@
 #include "engine/base/log.h"
 
 #include <ctype.h>
+#include <poll.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -29,6 +31,10 @@ static enum log_format line_format;
 static bool to_journal;
 static void (*_Atomic current_observer)(const char *message);
 
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards these two, and each write */
+static bool never_waits;
+static size_t dropped;
+
 /* The variable is inherited by programs whose output goes elsewhere, so it names the stream. */
 static bool stderr_is_journal(void)
 {
@@ -50,6 +56,13 @@ void log_set_format(enum log_format format)
 {
     line_format = format;
     to_journal = stderr_is_journal();
+}
+
+void log_never_wait(void)
+{
+    pthread_mutex_lock(&lock);
+    never_waits = true;
+    pthread_mutex_unlock(&lock);
 }
 
 void log_observe(void (*observer)(const char *message))
@@ -122,6 +135,25 @@ static void open_text_line(struct line *line, enum log_level level, const char *
         append(line, "%c", iscntrl((unsigned char)*next) ? ' ' : *next);
 }
 
+static void append_line(struct line *line, enum log_level level, const char *message, const struct log_field *fields,
+                        size_t count)
+{
+    bool json = line_format == LOG_FORMAT_JSON;
+    if (to_journal)
+        append(line, "%s", levels[level].journal_prefix);
+    (json ? open_json_line : open_text_line)(line, level, message);
+    for (size_t i = 0; i < count; i++) {
+        append(line, json ? ",\"%s\":" : " %s=", fields[i].name);
+        append_value(line, &fields[i]);
+    }
+    append(line, json ? "}\n" : "\n");
+}
+
+static bool reader_has_room(void)
+{
+    return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) != 0;
+}
+
 void log_fields(enum log_level level, const char *message, const struct log_field *fields, size_t count)
 {
     void (*observer)(const char *) = current_observer;
@@ -130,17 +162,19 @@ void log_fields(enum log_level level, const char *message, const struct log_fiel
     if (level < threshold)
         return;
 
-    bool json = line_format == LOG_FORMAT_JSON;
     struct line line = {0};
-    if (to_journal)
-        append(&line, "%s", levels[level].journal_prefix);
-    (json ? open_json_line : open_text_line)(&line, level, message);
-    for (size_t i = 0; i < count; i++) {
-        append(&line, json ? ",\"%s\":" : " %s=", fields[i].name);
-        append_value(&line, &fields[i]);
+    pthread_mutex_lock(&lock);
+    if (never_waits && !reader_has_room()) {
+        dropped++;
+    } else {
+        if (dropped)
+            append_line(&line, LOG_LEVEL_WARNING, "the log was not being read",
+                        &(struct log_field){"dropped_lines", .number = (double)dropped}, 1);
+        dropped = 0;
+        append_line(&line, level, message, fields, count);
+        fputs(line.text, stderr);
     }
-    append(&line, json ? "}\n" : "\n");
-    fputs(line.text, stderr);
+    pthread_mutex_unlock(&lock);
 }
 
 void log_line(enum log_level level, const char *format, ...)

@@ -19,6 +19,9 @@ struct log_field {
 void log_set_level(enum log_level level);
 /* Also looks for the journal. Call it before other threads start. */
 void log_set_format(enum log_format format);
+/* From now on a line is dropped if its reader has no room for it, so that no thread waits on the log. A later line says
+ * how many were. */
+void log_never_wait(void);
 /* `observer` is given every message of LOG_LEVEL_INFO, dropped or not, on the thread that logs it. NULL ends that. */
 void log_observe(void (*observer)(const char *message));
 

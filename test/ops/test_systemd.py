@@ -1,9 +1,11 @@
 """Plays systemd's side of its protocols, on sockets of the test's own, and checks the units without starting them."""
 
+import fcntl
 import http.client
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import uuid
@@ -12,6 +14,7 @@ from contextlib import contextmanager
 import pytest
 
 from api_helpers import COMPLETIONS, ENDLESS, FIXED, PROMPT, SMALL_CACHE
+from guarded import FAULTY
 from harness import BINARY, PATIENCE_SECONDS, ROOT, TEST_MODEL
 
 WATCHDOG = {"WATCHDOG_USEC": "100000"}
@@ -97,6 +100,33 @@ def test_the_watchdog_is_fed_when_idle_when_busy_and_while_draining():
             deltad.process.terminate()
             deltad.wait_for("STOPPING")
             assert deltad.wait_for("WATCHDOG") == {"WATCHDOG": "1"}
+
+
+def test_a_frozen_engine_starves_the_watchdog_until_the_process_fails():
+    with service("--step-timeout", 2, binary=FAULTY, **WATCHDOG) as deltad:
+        port = deltad.wait_for_port()
+        deltad.process.send_signal(signal.SIGUSR2)
+        with posted(port, ENDLESS):
+            assert "progress" in deltad.wait_for("STATUS")["STATUS"]
+            stalled = len(deltad.seen)
+            deltad.wait_for("STOPPING")
+        assert not any("WATCHDOG" in message for message in deltad.seen[stalled:])
+        assert deltad.wait_for_exit()[0] == 1
+
+
+def test_a_log_that_nobody_reads_stalls_nothing_and_counts_what_it_drops():
+    with service() as deltad:
+        port = deltad.wait_for_port()
+        log = deltad.process.stderr.fileno()
+        sent = fcntl.fcntl(log, fcntl.F_GETPIPE_SZ) // 50
+        for _ in range(sent):
+            with posted(port, {}) as connection:
+                assert connection.getresponse().status == 400
+        early = os.read(log, 1 << 24).decode()
+        deltad.process.terminate()
+        status, late = deltad.wait_for_exit()
+        dropped = int(re.search(r"dropped_lines=(\d+)", late)[1])
+        assert (status, (early + late).count("status=400") + dropped) == (0, sent)
 
 
 def test_a_watchdog_and_sockets_meant_for_another_process_are_left_alone():

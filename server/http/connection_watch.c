@@ -41,12 +41,22 @@ static void report_hangups(struct connection_watch *watch)
     pthread_mutex_unlock(&watch->lock);
 }
 
+/* libmicrohttpd waits for edges, and misses the end of the input if it comes together with part of a request. Closing
+ * our side of it makes another edge, and loses nothing. */
+static void repeat_end_of_input(int socket)
+{
+    if (poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) > 0)
+        shutdown(socket, SHUT_RD);
+}
+
 static void visit(struct connection_watch *watch, int socket, double now, double next_round)
 {
     struct watched *watched = &watch->connections[socket];
     if (watched->exchange) {
         exchange_keep_alive(watched->exchange, next_round);
         watched->awaited_since = exchange_finish_time(watched->exchange);
+    } else if (watched->awaited_since > 0) {
+        repeat_end_of_input(socket);
     }
     if (watched->awaited_since > 0 && now - watched->awaited_since > watch->patience) {
         log_debug("closing a connection whose client has taken over %g s", watch->patience);

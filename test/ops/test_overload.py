@@ -3,6 +3,7 @@
 import http.client
 import resource
 import select
+import signal
 import socket
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -163,6 +164,20 @@ def test_a_client_that_dawdles_is_cut_off(impatient, start, trickle):
     with impatient.connect() as connection:
         connection.sendall(start)
         assert is_cut_off(connection, trickle)
+
+
+def test_a_client_that_leaves_in_the_middle_of_its_request_is_noticed():
+    request = encode_request(COMPLETIONS, SHORT)
+    with GuardedDaemon("--client-timeout", 10**6) as daemon:
+        for length in (10, len(request) - 1):
+            with daemon.connect() as connection:
+                connection.settimeout(10)
+                # So that the daemon finds the bytes and their end together.
+                daemon.process.send_signal(signal.SIGSTOP)
+                connection.sendall(request[:length])
+                connection.shutdown(socket.SHUT_WR)
+                daemon.process.send_signal(signal.SIGCONT)
+                assert connection.recv(1) == b""
 
 
 def test_waiting_for_the_engine_is_not_dawdling(impatient):

@@ -307,8 +307,9 @@ static struct MHD_Daemon *start_daemon(struct http_server *server, int socket)
 {
     static const struct MHD_OptionItem no_options[] = {{MHD_OPTION_END, 0, NULL}};
     const struct tls_identity *tls = server->policy->tls;
-    const unsigned flags =
-        MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG | (tls ? MHD_USE_TLS : 0);
+    /* With epoll, libmicrohttpd 0.9.75 spins for as long as any handshake is incomplete. */
+    const unsigned transport = tls ? MHD_USE_TLS | MHD_USE_POLL_INTERNAL_THREAD : MHD_USE_EPOLL_INTERNAL_THREAD;
+    const unsigned flags = transport | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG;
     /* clang-format off */
     return MHD_start_daemon(flags, 0, NULL, NULL, on_request, server,
                             MHD_OPTION_EXTERNAL_LOGGER, on_library_message, NULL,

@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 import anthropic
 import openai
@@ -222,6 +223,24 @@ def test_tls_carries_streams_and_hang_ups(tmp_path, version):
             plain.sendall(encode_request("/health"))
             with pytest.raises((OSError, http.client.HTTPException)):
                 read_reply(plain)
+
+
+def test_a_stalled_handshake_is_cut_off_and_costs_no_processor_time(tmp_path):
+    def processor_seconds():
+        ticks = Path(f"/proc/{daemon.process.pid}/stat").read_text().split()[13:15]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+    certificate, key = make_identity(tmp_path, "server")
+    flags = ("--ssl-certfile", certificate, "--ssl-keyfile", key, "--client-timeout", 1)
+    with (
+        GuardedDaemon(*flags, tls=ssl.create_default_context(cafile=certificate)) as daemon,
+        socket.create_connection(("127.0.0.1", daemon.port), timeout=PATIENCE_SECONDS) as stalled,
+    ):
+        before = processor_seconds()
+        stalled.sendall(b"\x16\x03\x01")
+        while stalled.recv(100):
+            continue
+        assert processor_seconds() - before < 0.2
 
 
 def test_a_key_of_another_certificate_stops_start_up(tmp_path):

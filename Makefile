@@ -30,6 +30,8 @@ $(BUILD)/%.o: %.c
 	@mkdir -p $(@D)
 	$(CC) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c -o $@ $<
 
+$(BUILD)/server/page/page.o: $(wildcard $(addprefix server/page/*.,html css js))
+
 $(BUILD)/libdeltad.a: $(OBJECTS)
 $(BUILD)/libsupport.a: $(UNIT_SUPPORT)
 $(BUILD)/%.a:

@@ -11,6 +11,7 @@
 #include "server/api/json_writer.h"
 #include "server/api/routes.h"
 #include "server/http/http.h"
+#include "server/page/page.h"
 
 #define MESSAGES_PATH "/v1/messages"
 
@@ -42,6 +43,13 @@ static void get_metrics(void *context, const struct http_request *request)
     struct buffer out = {0};
     metrics_print(api->metrics, &out);
     exchange_reply(request->exchange, HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &out);
+}
+
+static void get_page(void *context, const struct http_request *request)
+{
+    (void)context;
+    if (!page_send(request->exchange, request->route->details ? request->route->details : request->rest))
+        api_send_refusal(request->exchange, DIALECT_OPENAI, HTTP_NOT_FOUND, "the page has no such file");
 }
 
 /* OpenAI's members, then vLLM's, then Anthropic's: their clients all ask the same path. */
@@ -159,6 +167,8 @@ static const struct http_route routes[] = {
     {"GET", "/v1/models/*", get_model, .quick = true},
     {"GET", "/health", get_health, .quick = true, .keyless = true},
     {"GET", "/metrics", get_metrics, .quick = true, .keyless = true},
+    {"GET", "/", get_page, .details = "index.html", .quick = true, .keyless = true},
+    {"GET", "/page/*", get_page, .quick = true, .keyless = true},
     {0},
 };
 

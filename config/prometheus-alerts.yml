@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: "Over 1% of the requests on {{ $labels.instance }} end in an error. The log has the cause."
 
+      - alert: DeltadOverloaded
+        expr: rate(vllm:admission_rejections_total{job="deltad"}[1m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing requests for lack of room. Add a replica, or slow the clients."
+
       - alert: DeltadQueueStanding
         expr: min_over_time(vllm:num_requests_waiting{job="deltad"}[1m]) > 0
         for: 10m

@@ -23,6 +23,9 @@ tests:
       - {series: 'vllm:request_success_total{job="deltad", instance="failing", finished_reason="stop"}', values: 0+50x80}
       - {series: 'vllm:request_success_total{job="deltad", instance="failing", finished_reason="error"}', values: 0+1x80}
 
+      - {series: 'vllm:admission_rejections_total{job="deltad", instance="well"}', values: 0x70 40x9}
+      - {series: 'vllm:admission_rejections_total{job="deltad", instance="overloaded"}', values: 0+1x80}
+
       - {series: 'vllm:num_requests_waiting{job="deltad", instance="well"}', values: 5x30 0 5x30 0 5x16}
       - {series: 'vllm:num_requests_waiting{job="deltad", instance="queued"}', values: 5x80}
 
@@ -46,6 +49,7 @@ tests:
           - {labels: '{alertname="DeltadStalled", instance="stalled"}', value: 1}
           - {labels: '{alertname="DeltadCorruptedRequests", instance="corrupt"}', value: 1}
           - {labels: '{alertname="DeltadRequestsFailing", instance="failing"}', value: 1}
+          - {labels: '{alertname="DeltadOverloaded", instance="overloaded"}', value: 1}
           - {labels: '{alertname="DeltadQueueStanding", instance="queued"}', value: 1}
           - {labels: '{alertname="DeltadPreempting", instance="cramped"}', value: 1}
           - {labels: '{alertname="DeltadSlowFirstToken", instance="slow"}', value: 1}

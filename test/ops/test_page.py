@@ -5,6 +5,7 @@ import re
 import pytest
 
 from api_helpers import COMPLETIONS, ENDLESS, SCRIPTED, SMALL_CACHE, script, send_without_reading
+from guarded import GuardedDaemon
 from harness import ROOT, TEST_MODEL, Daemon, wait_until
 
 ops = pytest.mark.ops
@@ -175,3 +176,19 @@ def test_a_daemon_that_dies_in_a_reply_is_reported(browser):
     assert browser.find("#error").text.startswith("The request failed")
     assert browser.texts("footer") == ["stopped early"]
     wait_until(lambda: browser.find("#status").text == "unreachable", "the status to change")
+
+
+@ops
+def test_the_chat_asks_for_a_key_when_the_daemon_does(browser):
+    with GuardedDaemon("--api-key", "right", key="right") as locked:
+        browser.open(locked.url)
+        assert not browser.find("#key").is_displayed()
+        browser.ask("Hello")
+        for key in ("wrong", "right"):
+            assert "key" in browser.find("#error").text
+            browser.find("#key").clear()
+            browser.find("#key").send_keys(key)
+            browser.find("#send").click()
+            browser.wait_for_reply()
+        assert browser.texts(".answer") == ["Hello! I am a test model."]
+        assert not browser.find("#key").is_displayed()

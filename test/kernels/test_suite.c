@@ -58,7 +58,7 @@ static void linear_with_one_row_off(struct device *device, const struct linear_a
 Test(cases, catch_one_row_that_is_one_percent_off)
 {
     faulty.linear = linear_with_one_row_off;
-    expect_run("linear/plain", 0, 1, "1 of 222 rows bad, in rows 17; first at row 16");
+    expect_run("linear/plain", 0, 1, "1 of 448 rows bad, in rows 17; first at row 16");
 }
 
 static void linear_with_nan(struct device *device, const struct linear_args *args)

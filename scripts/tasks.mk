@@ -5,6 +5,7 @@
 #   make test-gpu    the tests that need a GPU
 #   make test-real   the tests that download published weights
 #   make test-ops    the tests that need Prometheus, Chromium or guidellm
+#   make test-soak   the short soak under ASan and UBSan, and under TSan
 #   make fuzz        a short run of each fuzz target, or of those in ARGS; FUZZ_SECONDS=600 searches for that long
 #   make lint        format checks and static analysis
 #   make format      rewrite the sources in the project's format
@@ -12,7 +13,7 @@
 #
 # PYTHON=... names an interpreter that already has the requirements, instead of the environments made here.
 
-TASKS := run test test-gpu test-real test-ops fuzz lint format oracle
+TASKS := run test test-gpu test-real test-ops test-soak fuzz lint format oracle
 .PHONY: $(TASKS) test-programs gpu-test-programs gpu-test-setup
 
 # A task installs and then builds, so tasks run in turn and each builds in a parallel make of its own.
@@ -74,7 +75,7 @@ test: $(ENVIRONMENT)
 	@scripts/install-packages.sh build test
 	@$(MAKE) $(PARALLEL) test-programs
 	scripts/run-criterion.sh $(UNIT_TESTS) $(KERNEL_TESTS)
-	$(PYTHON) -m pytest -m 'not gpu and not real and not ops' $(ARGS)
+	$(PYTHON) -m pytest -m 'not gpu and not real and not ops and not soak' $(ARGS)
 
 gpu-test-setup:
 	@$(LIST_GPUS) || { echo 'make test-gpu: no NVIDIA GPU was found' >&2; exit 1; }
@@ -95,6 +96,20 @@ test-ops: $(OPS_ENVIRONMENT)
 	@scripts/install-packages.sh build ops
 	@$(MAKE) $(PARALLEL) $(BUILD)/deltad $(BUILD)/test/api/scripted
 	$(OPS_PYTHON) -m pytest -m ops test/ops $(ARGS)
+
+# Instrumented kernels would be too slow to put the server under any load. TSan does not understand OpenMP's threads.
+$(BUILD)/kernels/cpu/%.o: override CFLAGS += $(CPU_KERNEL_CFLAGS)
+define soak_under
+	@$(MAKE) $(PARALLEL) BUILD=$(BUILD)/$(1) CFLAGS='-O1 -g -fsanitize=$(2)' CPU_KERNEL_CFLAGS='-O2 -fno-sanitize=all' \
+		$(BUILD)/$(1)/deltad $(BUILD)/$(1)/test/ops/faulty
+	DELTAD_BINARY=$(BUILD)/$(1)/deltad OMP_NUM_THREADS=1 UBSAN_OPTIONS=halt_on_error=1 \
+		$(PYTHON) -m pytest test/ops/test_soak.py $(ARGS)
+endef
+
+test-soak: $(ENVIRONMENT)
+	@scripts/install-packages.sh build
+	$(call soak_under,sanitised,address -fsanitize=undefined)
+	$(call soak_under,threads,thread)
 
 FUZZ_CC ?= clang-14
 # Warnings are left to the other builds.

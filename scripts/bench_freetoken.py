@@ -77,6 +77,7 @@ def open_engine(config: Path, works: list[Work]) -> TimedEngine:
             folder,
             use_dummy_weight=True,
             cache_type="naive",
+            moe_backend="fused",  # or it may leave experts in host memory
             max_running_req=max(work.streams for work in works),
             cuda_graph_bs=sorted({work.streams for work in works}),
             num_token_override=2 * max(work.cache_tokens() for work in works),  # so that no stream waits for room

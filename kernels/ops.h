@@ -168,9 +168,7 @@ struct linear_args {
     struct residual_norm norm;
     const struct matrix *weight;
     enum epilogue epilogue;
-    /* Where the weights are FP8, what they multiply may be rounded to FP8 too. Then `out` may be written up to a
-     * multiple of 8 rows, if that is within the workload. */
-    bool fp8_input;
+    bool fp8_input;            /* where the weights are FP8, what they multiply may be rounded to FP8 too */
     const struct matrix *next; /* the matrix that will be read next, or NULL: a hint */
 };
 

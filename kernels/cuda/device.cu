@@ -303,7 +303,6 @@ static bool cuda_reserve(struct device *device, const struct workload *workload,
     if (device->tries_hopper)
         enable_workload_kernels(device, workload, warning);
     device->scratch_bytes = scratch_bytes(device, workload);
-    device->most_rows = workload->rows;
     return !device->failure[0] &&
            device_check(device, courier_open(&device->courier, device->index), "preparing for transfers") &&
            device_check(device, cudaMalloc(&device->scratch, device->scratch_bytes), "allocating the workspace") &&

@@ -20,10 +20,9 @@ struct device {
     struct communicator *communicator; /* NULL until it joins */
     char *scratch;                     /* an op's own, from its first kernel to its last */
     size_t scratch_bytes;
-    int most_rows; /* the workload's */
 
     struct {
-        bool linear, batch_linear, fp8_linear, deltanet, attention, fp8_attention, mixture;
+        bool linear, batch_linear, quantised_linear, fp8_linear, deltanet, attention, fp8_attention, mixture;
     } hopper;                             /* which ops use their Hopper kernel */
     bool tries_hopper;                    /* the card and the build have them, and they are wanted */
     int shared_limit;                     /* bytes for one block */

@@ -1,87 +1,213 @@
-/* The calls to cuBLASLt. In its column-major terms the weights are A, transposed, and the input is B. The layout of the
- * scales is that of its manual's section "128-element 1D and 128x128 2D Block Scaling For FP8 Data Types". */
+/* The FP8 product, with its epilogue: bound by the tensor cores.
+ *
+ * Clusters of two blocks take turns with tiles of 128 pairs of the weights' rows, by 256 input rows. Each block
+ * multiplies half of those input rows, and fetches half of the weights for both. One thread fetches, and each of two
+ * groups of four warps takes 64 pairs.
+ *
+ * The tensor cores add FP8 products with few bits, so they sum only over a step. Those sums are then added up in FP32,
+ * each times its weights' scale, while the other group has the tensor cores. An input row's scale waits until the end.
+ */
 #include "kernels/cuda/fp8_gemm.cuh"
+#include "kernels/cuda/tensor_map.cuh"
+#include "kernels/cuda/tile.cuh"
+#include "kernels/quantised.h"
 
-#include <cublasLt.h>
+constexpr int GROUPS = 2, GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP, THREADS = (GROUPS + 1) * GROUP_THREADS;
+constexpr int GROUP_PAIRS = 64, TILE_PAIRS = GROUPS * GROUP_PAIRS;
+constexpr int CLUSTER_BLOCKS = 2, BLOCK_ROWS = FP8_TILE_ROWS / CLUSTER_BLOCKS, N = BLOCK_ROWS / 8;
+constexpr int STEP_COLUMNS = QUANTISED_STEP_COLUMNS, PRODUCT_COLUMNS = 32, STAGES = 4;
+constexpr int PANEL_TILES =
+    8; /* of the input; they meet all the weights before the next panel does, and so stay in L2 */
+constexpr int FETCHER_REGISTERS = 40, GROUP_REGISTERS = 232;
 
-#define FIRST_WITH_BLOCK_SCALES 120900
-
-#if CUBLAS_VERSION >= FIRST_WITH_BLOCK_SCALES
-
-bool fp8_gemm_offered()
-{
-    return cublasLtGetVersion() >= FIRST_WITH_BLOCK_SCALES;
-}
-
-struct product {
-    cublasLtMatmulDescOpaque_t operation;
-    cublasLtMatrixLayoutOpaque_t weights, in, out;
-    cublasLtMatmulPreferenceOpaque_t preference;
+struct gemm_problem {
+    CUtensorMap weights, in, out;
+    const char *rows; /* of the weights, for their scales */
+    const float *input_scales;
+    int row_bytes, pairs, steps;
+    int weight_tiles, input_tiles;
+    bool swiglu;
 };
 
-/* Returns the first failure. */
-static cublasStatus_t describe(product *p, int out_stride, fp8_operand in, fp8_operand weights)
+struct __align__(PIECE_BYTES) gemm_memory
 {
-    auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-        return cublasLtMatmulDescSetAttribute(&p->operation, name, &value, sizeof value);
+    struct {
+        uint8_t weights[2][TILE_PAIRS][STEP_COLUMNS], in[BLOCK_ROWS][STEP_COLUMNS];
+    } ring[STAGES];
+    swizzled<BLOCK_ROWS, GROUP_PAIRS> results[GROUPS];
+    uint64_t filled[STAGES], drained[STAGES];
+};
+
+/* Calls `visit` with the block's first pair and first input row in each of its tiles. */
+template <typename Visit>
+DEVICE void for_each_tile(const gemm_problem &p, Visit visit)
+{
+    int panel_size = PANEL_TILES * p.weight_tiles;
+#pragma unroll 1
+    for (int tile = blockIdx.x / CLUSTER_BLOCKS; tile < p.weight_tiles * p.input_tiles;
+         tile += gridDim.x / CLUSTER_BLOCKS) {
+        int first = tile / panel_size * PANEL_TILES, width = min(PANEL_TILES, p.input_tiles - first);
+        int place = tile % panel_size;
+        visit(place / width * TILE_PAIRS,
+              (first + place % width) * FP8_TILE_ROWS + (int)blockIdx.x % CLUSTER_BLOCKS * BLOCK_ROWS);
+    }
+}
+
+/* One thread. */
+DEVICE void fetch_tiles(gemm_memory &memory, const gemm_problem &p)
+{
+    int half = blockIdx.x % CLUSTER_BLOCKS;
+    ring_cursor cursor;
+    for_each_tile(p, [&](int first_pair, int first_row) {
+        for (int step = 0; step < p.steps; step++, cursor.advance(STAGES)) {
+            auto &stage = memory.ring[cursor.stage];
+            uint64_t *filled = &memory.filled[cursor.stage];
+            if (cursor.lap)
+                barrier_wait(&memory.drained[cursor.stage], cursor.lap - 1);
+            barrier_expect(filled, sizeof stage);
+            copy_box_to_cluster(stage.weights[half], &p.weights,
+                                {quantised_step_offset(FORMAT_FP8, step * STEP_COLUMNS), first_pair, half}, filled,
+                                CLUSTER_BLOCKS);
+            copy_box(stage.in, &p.in, {step * STEP_COLUMNS, first_row, 0}, filled, read_again());
+        }
+    });
+}
+
+/* Of the thread's two rows in each half of the weights. */
+struct step_scales {
+    float of[2][2];
+
+    __device__ step_scales(const gemm_problem &p, int pair, int step)
+    {
+        int offset = quantised_scale_offset(FORMAT_FP8, min(step, p.steps - 1) * STEP_COLUMNS);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int row = i / 2 * p.pairs + min(pair + i % 2 * 8, p.pairs - 1);
+            of[i / 2][i % 2] = __ldg((const float *)(p.rows + (size_t)row * p.row_bytes + offset));
+        }
+    }
+};
+
+DEVICE void multiply_tile(float (&sums)[2][N][4], gemm_memory &memory, ring_cursor &cursor, int group, int first_pair,
+                          const gemm_problem &p)
+{
+    int pair = first_pair + warp_index() * MMA_DEPTH + fragment_row(0);
+    step_scales next(p, pair, 0);
+    float unscaled[N][4];
+#pragma unroll 1
+    for (int step = 0; step < p.steps; step++, cursor.advance(STAGES)) {
+        step_scales scales = next;
+        next = step_scales(p, pair, step + 1);
+        const auto &stage = memory.ring[cursor.stage];
+        uint64_t in = wgmma_operand(stage.in, PIECE_BYTES, PIECE_BYTES);
+        barrier_wait(&memory.filled[cursor.stage], cursor.lap);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            uint64_t weights = wgmma_operand(stage.weights[half][group * GROUP_PAIRS], PIECE_BYTES, PIECE_BYTES);
+            wgmma_pin(unscaled);
+            wgmma_begin();
+#pragma unroll
+            for (int vector = 0; vector < PIECE_VECTORS; vector += PRODUCT_COLUMNS / sizeof(uint4))
+                wgmma_dot_fp8(unscaled, weights + vector, in + vector, vector > 0);
+            wgmma_commit();
+            wgmma_wait<0>();
+            wgmma_pin(unscaled);
+            if (half && lane_index() < CLUSTER_BLOCKS)
+                barrier_arrive_in_cluster(&memory.drained[cursor.stage], lane_index());
+#pragma unroll
+            for (int i = 0; i < 4 * N; i++)
+                sums[half][i / 4][i % 4] += unscaled[i / 4][i % 4] * scales.of[half][i % 4 / 2];
+        }
+    }
+}
+
+/* A group. It turns the sums in shared memory, from where the copy engine takes them during the next tile. */
+DEVICE void store_half(gemm_memory &memory, int group, const float (&sums)[N][4], int3 corner, const gemm_problem &p)
+{
+    bool leads = threadIdx.x % GROUP_THREADS == 0;
+    if (leads)
+        store_box_await_reads();
+    sync_named(1 + group, GROUP_THREADS);
+#pragma unroll
+    for (int square = 0; square < N / 2; square++)
+        memory.results[group].set_square_transposed(square, warp_index() % GROUP_WARPS, as_left(sums, square));
+    fence_async_proxy();
+    sync_named(1 + group, GROUP_THREADS);
+    if (leads)
+        store_box(&p.out, corner, &memory.results[group]);
+}
+
+DEVICE void finish_tile(float (&sums)[2][N][4], gemm_memory &memory, int group, int first_pair, int first_row,
+                        const gemm_problem &p)
+{
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++) {
+        float scale = p.input_scales[first_row + fragment_column(i / 4, i % 4)];
+        sums[0][i / 4][i % 4] *= scale, sums[1][i / 4][i % 4] *= scale;
+    }
+    if (p.swiglu)
+#pragma unroll
+        for (int i = 0; i < 4 * N; i++)
+            sums[0][i / 4][i % 4] = silu(sums[0][i / 4][i % 4]) * sums[1][i / 4][i % 4];
+    store_half(memory, group, sums[0], {first_pair + group * GROUP_PAIRS, 0, first_row}, p);
+    if (!p.swiglu)
+        store_half(memory, group, sums[1], {first_pair + group * GROUP_PAIRS, 1, first_row}, p);
+}
+
+static __global__ void __launch_bounds__(THREADS, 1) fp8_product(const __grid_constant__ gemm_problem p)
+{
+    extern __shared__ gemm_memory memory[];
+    if (threadIdx.x < STAGES) {
+        barrier_init(&memory->filled[threadIdx.x], 1);
+        barrier_init(&memory->drained[threadIdx.x], CLUSTER_BLOCKS * GROUPS * GROUP_WARPS);
+        fence_async_proxy();
+    }
+    __syncwarp();
+    sync_cluster();
+    await_previous_kernel();
+    admit_next_kernel();
+
+    if (int group = uniform(threadIdx.x / GROUP_THREADS); group == GROUPS) {
+        registers_give_up<FETCHER_REGISTERS>();
+        if (uniform(warp_index()) == GROUPS * GROUP_WARPS && elect_one_lane())
+            fetch_tiles(*memory, p);
+    } else {
+        registers_claim<GROUP_REGISTERS>();
+        ring_cursor cursor;
+        for_each_tile(p, [&](int first_pair, int first_row) {
+            float sums[2][N][4] = {};
+            multiply_tile(sums, *memory, cursor, group, first_pair, p);
+            finish_tile(sums, *memory, group, first_pair, first_row, p);
+        });
+        store_box_await_reads();
+    }
+    __syncwarp();
+    outlast_cluster_reads();
+}
+
+void fp8_gemm(struct device *device, outputs out, fp8_input in, const struct matrix_part &weights)
+{
+    int pairs = weights.rows / 2;
+    bool swiglu = out.epilogue == EPILOGUE_SWIGLU;
+    size_t row_bytes = format_row_bytes(FORMAT_FP8, in.columns), columns = in.columns;
+    gemm_problem p = {
+        .weights = tensor_map(device, weights.data, {(int)row_bytes, STEP_COLUMNS, 1}, {pairs, TILE_PAIRS, row_bytes},
+                              {2, 1, pairs * row_bytes}, true),
+        .in = tensor_map(device, in.codes, {in.columns, STEP_COLUMNS, 1}, {in.rows, BLOCK_ROWS, columns},
+                         {1, 1, in.rows * columns}, true),
+        .out =
+            tensor_map(device, out.data, {pairs, GROUP_PAIRS, sizeof(bf16)}, {swiglu ? 1 : 2, 1, pairs * sizeof(bf16)},
+                       {in.rows, BLOCK_ROWS, out.stride * sizeof(bf16)}, true),
+        .rows = (const char *)weights.data,
+        .input_scales = in.scales,
+        .row_bytes = (int)row_bytes,
+        .pairs = pairs,
+        .steps = in.columns / STEP_COLUMNS,
+        .weight_tiles = divide_up(pairs, TILE_PAIRS),
+        .input_tiles = divide_up(in.rows, FP8_TILE_ROWS),
+        .swiglu = swiglu,
     };
-    auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
-        return cublasLtMatmulPreferenceSetAttribute(&p->preference, name, &value, sizeof value);
-    };
-    const cublasStatus_t statuses[] = {
-        cublasLtMatmulDescInit(&p->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-        set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{CUBLAS_OP_T}),
-        set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F}),
-        set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F}),
-        set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weights.scales),
-        set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, in.scales),
-        cublasLtMatrixLayoutInit(&p->weights, CUDA_R_8F_E4M3, weights.columns, weights.rows, weights.columns),
-        cublasLtMatrixLayoutInit(&p->in, CUDA_R_8F_E4M3, in.columns, in.rows, in.columns),
-        cublasLtMatrixLayoutInit(&p->out, CUDA_R_16BF, weights.rows, in.rows, out_stride),
-        cublasLtMatmulPreferenceInit(&p->preference),
-        prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{BLAS_WORKSPACE_BYTES}),
-        prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}),
-    };
-    for (cublasStatus_t status : statuses)
-        if (status != CUBLAS_STATUS_SUCCESS)
-            return status;
-    return CUBLAS_STATUS_SUCCESS;
-}
-
-static cublasStatus_t multiply(struct device *device, void *out, int out_stride, fp8_operand in, fp8_operand weights)
-{
-    const float one = 1, zero = 0;
-    cublasLtHandle_t handle = (cublasLtHandle_t)device->blas; /* The manual allows this cast. */
-    product p;
-    cublasLtMatmulHeuristicResult_t best;
-    int found = 0;
-    cublasStatus_t status = describe(&p, out_stride, in, weights);
-    if (status == CUBLAS_STATUS_SUCCESS)
-        status = cublasLtMatmulAlgoGetHeuristic(handle, &p.operation, &p.weights, &p.in, &p.out, &p.out, &p.preference,
-                                                1, &best, &found);
-    if (status != CUBLAS_STATUS_SUCCESS || !found)
-        return status != CUBLAS_STATUS_SUCCESS ? status : CUBLAS_STATUS_NOT_SUPPORTED;
-    return cublasLtMatmul(handle, &p.operation, &one, weights.codes, &p.weights, in.codes, &p.in, &zero, out, &p.out,
-                          out, &p.out, &best.algo, device->blas_workspace, BLAS_WORKSPACE_BYTES, device->stream);
-}
-
-#else
-
-bool fp8_gemm_offered()
-{
-    return false;
-}
-
-static cublasStatus_t multiply(struct device *, void *, int, fp8_operand, fp8_operand)
-{
-    return CUBLAS_STATUS_NOT_SUPPORTED;
-}
-
-#endif
-
-void fp8_gemm(struct device *device, void *out, int out_stride, fp8_operand in, fp8_operand weights)
-{
-    if (cublasStatus_t status = multiply(device, out, out_stride, in, weights); status != CUBLAS_STATUS_SUCCESS)
-        device_fail(device, "cuBLASLt in FP8 (see --no-fp8-activations), %d rows by [%d, %d]: %s", in.rows,
-                    weights.rows, weights.columns, cublasGetStatusString(status));
+    int clusters = min(device->clusters[CLUSTER_BLOCKS], p.weight_tiles * p.input_tiles);
+    launch(device, "FP8 linear", fp8_product,
+           {dim3(clusters * CLUSTER_BLOCKS), THREADS, sizeof(gemm_memory), CLUSTER_BLOCKS}, p);
 }

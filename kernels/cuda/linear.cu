@@ -115,9 +115,10 @@ static size_t aligned_bytes(int rows, int columns)
 size_t cuda_linear_scratch(const struct workload *workload)
 {
     int rows = max(workload->rows, workload->logit_rows);
+    int mixer_width = max(workload->value_heads * DELTANET_HEAD_DIM, workload->query_heads * ATTENTION_HEAD_DIM);
     return aligned_bytes(rows, workload->hidden) + aligned_bytes(rows, 2 * workload->ffn) +
            quantised_slab_bytes(workload->quantised) +
-           (workload->quantised ? fp8_operand_bytes(rows, workload->hidden) : 0);
+           (workload->fp8_input ? fp8_input_bytes(rows, max(workload->hidden, mixer_width)) : 0);
 }
 
 void cuda_linear(struct device *device, const struct linear_args *given)
@@ -129,11 +130,10 @@ void cuda_linear(struct device *device, const struct linear_args *given)
         return;
     }
     bool quantised = matrix_is_quantised(args.weight), fp8 = fp8_linear_fits(device, &args);
-    int out_rows = fp8 ? fp8_padded_rows(args.rows) : args.rows;
     size_t gate_up_offset = args.norm.weight ? aligned_bytes(args.rows, columns) : 0;
     size_t slab_offset =
-        gate_up_offset + (args.epilogue == EPILOGUE_SWIGLU ? aligned_bytes(out_rows, args.weight->rows) : 0);
-    size_t slab_bytes = fp8 ? fp8_linear_bytes(&args) : quantised ? quantised_slab_bytes(false) : 0;
+        gate_up_offset + (args.epilogue == EPILOGUE_SWIGLU ? aligned_bytes(args.rows, args.weight->rows) : 0);
+    size_t slab_bytes = fp8 ? fp8_input_bytes(args.rows, columns) : quantised ? quantised_slab_bytes(false) : 0;
     char *scratch = (char *)device_scratch(device, slab_offset + slab_bytes, "linear");
     if (!scratch || !args.rows)
         return;

@@ -74,6 +74,34 @@ struct ring_pacer {
     }
 };
 
+struct outputs {
+    void *data;
+    int stride;
+    enum epilogue epilogue;
+
+    __device__ void store(int row, int column, float value) const
+    {
+        size_t index = (size_t)row * stride + column;
+        if (epilogue == EPILOGUE_LOGITS)
+            ((float *)data)[index] = value;
+        else
+            ((bf16 *)data)[index] = (bf16)value;
+    }
+
+    /* `pairs` is the height of the matrix's halves. */
+    __device__ void store_pair(int row, int pair, int pairs, float top, float bottom) const
+    {
+        store(row, pair, epilogue == EPILOGUE_SWIGLU ? silu(top) * bottom : top);
+        if (epilogue != EPILOGUE_SWIGLU)
+            store(row, pairs + pair, bottom);
+    }
+};
+
+static inline size_t output_bytes(enum epilogue epilogue)
+{
+    return epilogue == EPILOGUE_LOGITS ? sizeof(float) : sizeof(bf16);
+}
+
 /* At least half of an SM's memory. With less, two blocks take the first SM that comes free, and others get none. */
 static inline size_t claim_whole_sm(const struct device *device, int bytes)
 {
@@ -92,6 +120,7 @@ constexpr int FEW_ROWS_NORM_COLUMNS = 5120;
 void few_rows_linear(struct device *device, const struct linear_args *args);
 
 /* This kernel has no prologue. */
+constexpr int BATCH_ROWS = 128;
 bool batch_rows_fit(const struct device *device, const struct linear_args *args);
 void batch_rows_linear(struct device *device, const struct linear_args *args);
 
@@ -111,10 +140,8 @@ struct linear_scratch {
 size_t quantised_slab_bytes(bool expected);
 void quantised_linear(struct device *device, struct linear_args args, struct linear_scratch scratch);
 
-/* On FP8 tensor cores: a matrix of FP8 rows, which BF16 ones may follow. It writes fp8_padded_rows() of the output. */
+/* On FP8 tensor cores: a matrix of FP8 rows, which BF16 ones may follow. */
 bool fp8_linear_fits(const struct device *device, const struct linear_args *args);
-int fp8_padded_rows(int rows);
-size_t fp8_operand_bytes(int rows, int columns);
-/* Of the slab, which holds both operands. */
-size_t fp8_linear_bytes(const struct linear_args *args);
+/* Of the slab. */
+size_t fp8_input_bytes(int rows, int columns);
 void fp8_linear(struct device *device, const struct linear_args *args, struct linear_scratch scratch);

@@ -220,8 +220,10 @@ DEVICE void mma(float (&c)[4], uint4 a, uint32_t b_low, uint32_t b_high)
 
 /* The rest is for Hopper kernels. Other builds have them too, but never launch them. */
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool BUILD_HAS_HOPPER = true;
 #define HOPPER_ASM(...) asm volatile(__VA_ARGS__)
 #else
+constexpr bool BUILD_HAS_HOPPER = false;
 #define HOPPER_ASM(...) __trap()
 #endif
 
@@ -260,12 +262,44 @@ DEVICE void prefetch_bulk_to_l2(const void *from, int bytes, uint64_t policy)
     HOPPER_ASM("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
 }
 
-/* `map` is a CUtensorMap of three dimensions. The box starts at (column, row, 0). */
-DEVICE void copy_box(void *to, const void *map, int column, int row, uint64_t *barrier, uint64_t policy)
+/* `map` is from tensor_map(). The box starts at `corner`: a column, a row and a layer. */
+DEVICE void copy_box(void *to, const void *map, int3 corner, uint64_t *barrier, uint64_t policy)
 {
     HOPPER_ASM("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-               "l"(map), "r"(column), "r"(row), "r"(0), "r"(shared_address(barrier)), "l"(policy)
+               "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(barrier)), "l"(policy)
+               : "memory");
+}
+
+/* To the same place and barrier in each of the cluster's `blocks`. */
+DEVICE void copy_box_to_cluster(void *to, const void *map, int3 corner, uint64_t *barrier, int blocks)
+{
+    HOPPER_ASM("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+               "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+               "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(barrier)),
+               "h"((uint16_t)((1 << blocks) - 1))
+               : "memory");
+}
+
+DEVICE void store_box(const void *map, int3 corner, const void *from)
+{
+    HOPPER_ASM("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+               "cp.async.bulk.commit_group;" ::"l"(map),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(from))
+               : "memory");
+}
+
+/* Until this thread's store_box() calls have no more use for shared memory. */
+DEVICE void store_box_await_reads()
+{
+    HOPPER_ASM("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* Undoes load_matrices_transposed(). */
+DEVICE void store_matrices_transposed(const void *row, uint4 m)
+{
+    HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
                : "memory");
 }
 
@@ -295,6 +329,15 @@ DEVICE float4 load_from_cluster(const float *place, int block)
                : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
                : "r"(shared_address(place)), "r"(block));
     return x;
+}
+
+/* Likewise, at its barrier. */
+DEVICE void barrier_arrive_in_cluster(uint64_t *barrier, int block)
+{
+    HOPPER_ASM("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(barrier)),
+               "r"(block)
+               : "memory");
 }
 
 /* True in one lane of a whole warp. Unlike a test of the lane's index, it lets the compiler use uniform registers. */
@@ -391,14 +434,35 @@ DEVICE void wgmma_dot(float (&c)[N][4], uint64_t a, uint64_t b, bool accumulate)
 #undef WGMMA_DOT
 }
 
-/* The same for 64 columns, with a in registers. */
-DEVICE void wgmma_dot(float (&c)[8][4], uint4 a, uint64_t b, bool accumulate)
+/* The same with a in registers. */
+template <int N>
+DEVICE void wgmma_dot(float (&c)[N][4], uint4 a, uint64_t b, bool accumulate)
 {
-    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %37, 0;\n"
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" OPERANDS_0_TO_31
-               "}, {%32, %33, %34, %35}, %36, keep, 1, 1, 0; }"
-               : ACCUMULATORS_32(c, 0)
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"((int)accumulate));
+#define WGMMA_DOT(columns, sums, a_and_b, flag, ...)                                                                   \
+    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " flag ", 0;\n"                                                   \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" sums "}, " a_and_b                   \
+               ", keep, 1, 1, 0; }"                                                                                    \
+               : __VA_ARGS__                                                                                           \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"((int)accumulate))
+    static_assert(N == 4 || N == 8 || N == 16);
+    if constexpr (N == 4)
+        WGMMA_DOT(32, OPERANDS_0_TO_15, "{%16, %17, %18, %19}, %20", "%21", ACCUMULATORS_16(c, 0));
+    else if constexpr (N == 8)
+        WGMMA_DOT(64, OPERANDS_0_TO_31, "{%32, %33, %34, %35}, %36", "%37", ACCUMULATORS_32(c, 0));
+    else
+        WGMMA_DOT(128, OPERANDS_0_TO_31 ", " OPERANDS_32_TO_63, "{%64, %65, %66, %67}, %68", "%69",
+                  ACCUMULATORS_32(c, 0), ACCUMULATORS_32(c, 8));
+#undef WGMMA_DOT
+}
+
+/* c[64, 128] = a[64, 32] * b[128, 32]^T in E4M3, plus c if `accumulate`. */
+DEVICE void wgmma_dot_fp8(float (&c)[16][4], uint64_t a, uint64_t b, bool accumulate)
+{
+    HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %66, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_63
+               "}, %64, %65, keep, 1, 1; }"
+               : ACCUMULATORS_32(c, 0), ACCUMULATORS_32(c, 8)
+               : "l"(a), "l"(b), "r"((int)accumulate));
 }
 
 /* c[64, 64] = a[64, 16] * b[16, 64] in FP16, plus c if `accumulate`. */

@@ -6,6 +6,7 @@
 constexpr int THREADS = 128, OCTETS_IN_FLIGHT = 5;
 static_assert(THREADS * OCTET % STEP_COLUMNS == 0, "a thread has the same place in every step");
 constexpr size_t LARGE_SLAB_BYTES = 192 << 20, SMALL_SLAB_BYTES = 1 << 20;
+static_assert(BATCH_ROWS * QUANTISED_MAX_COLUMNS * sizeof(bf16) <= LARGE_SLAB_BYTES, "it holds a dealt input");
 constexpr int SLAB_ROW_MULTIPLE = 256; /* cuBLAS's tallest tile */
 
 template <enum format FORMAT>
@@ -45,7 +46,7 @@ static struct linear_args args_for_part(struct linear_args args, struct matrix *
 {
     *matrix = {part.rows, args.weight->columns, 1, {part}};
     args.weight = matrix;
-    args.out = (char *)args.out + first * (args.epilogue == EPILOGUE_LOGITS ? sizeof(float) : sizeof(bf16));
+    args.out = (char *)args.out + first * output_bytes(args.epilogue);
     return args;
 }
 
@@ -73,6 +74,11 @@ static void multiply_by_slabs(struct device *device, const struct linear_args &a
 
 typedef bool fit_test(const struct device *device, const struct linear_args *args);
 
+static bool any_batch_kernel_fits(const struct device *device, const struct linear_args *args)
+{
+    return quantised_hopper_fit(device, args) || quantised_batch_fit(device, args);
+}
+
 /* Whether each part can have a kernel of its own, and the quantised ones that which `fits` speaks for. */
 static bool parts_fit(const struct device *device, const struct linear_args &args, fit_test *fits)
 {
@@ -87,7 +93,7 @@ static bool parts_fit(const struct device *device, const struct linear_args &arg
 }
 
 /* Each part repeats a prologue that is left, and the first stores its sum. */
-static void multiply_by_parts(struct device *device, struct linear_args args)
+static void multiply_by_parts(struct device *device, struct linear_args args, char *slab)
 {
     const struct matrix *matrix = args.weight;
     for (int i = 0, first = 0; i < matrix->part_count; first += matrix->parts[i++].rows, args.norm.sum = NULL) {
@@ -99,6 +105,8 @@ static void multiply_by_parts(struct device *device, struct linear_args args)
             cuda_linear(device, &some);
         else if (quantised_few_rows_fit(device, &some))
             quantised_few_rows_linear(device, &some);
+        else if (quantised_hopper_fit(device, &some))
+            quantised_hopper_linear(device, &some, slab);
         else
             quantised_batch_linear(device, &some);
     }
@@ -111,7 +119,7 @@ size_t quantised_slab_bytes(bool expected)
 
 void quantised_linear(struct device *device, struct linear_args args, struct linear_scratch scratch)
 {
-    bool few = quantised_few_rows_fit(device, &args), by_parts = parts_fit(device, args, quantised_batch_fit);
+    bool few = quantised_few_rows_fit(device, &args), by_parts = parts_fit(device, args, any_batch_kernel_fits);
     bool fuses_norm = args.rows <= FEW_ROWS_WITH_NORM && args.weight->columns <= FEW_ROWS_NORM_COLUMNS &&
                       (few || (by_parts && parts_fit(device, args, quantised_few_rows_fit)));
     device->among_few_rows = few || by_parts;
@@ -127,7 +135,7 @@ void quantised_linear(struct device *device, struct linear_args args, struct lin
     if (gates_apart)
         product.out = scratch.gate_up, product.out_stride = args.weight->rows, product.epilogue = EPILOGUE_NONE;
     if (by_parts)
-        multiply_by_parts(device, product);
+        multiply_by_parts(device, product, scratch.slab);
     else
         multiply_by_slabs(device, product, scratch.slab);
     if (gates_apart)

@@ -76,21 +76,26 @@ struct step_row {
     } entry;
 
     /* `header` and `step_codes` are those of the first of eight rows. */
-    __device__ step_row(const char *header, int step_in_block, const char *step_codes, int stride)
+    __device__ step_row(const char *header, int header_stride, int step_in_block, const char *step_codes, int stride)
     {
         int lane = lane_index();
-        entry = ((const entry_words *)(header + lane / 4 * stride))[step_in_block];
+        entry = ((const entry_words *)(header + lane / 4 * header_stride))[step_in_block];
         codes = step_codes + lane / 4 * stride + plane_offset(quantised_low_bits(FORMAT), lane % 4 * OCTET);
         if (quantised_low_bits(FORMAT) == 4)
             nibbles = load_matrices(step_codes + lane % 8 * stride + lane / 8 * sizeof(uint4));
     }
 
-    __device__ group_scales scales(int run) const
+    __device__ run_entry entry_of(int run) const
     {
         constexpr quantised_layout LAYOUT = quantised_layout_of(FORMAT);
         int own = LAYOUT.own_bytes ? quantised_own_offset(FORMAT, run * RUN_COLUMNS) : 0;
         uint32_t own_bits = entry.words[own / 4] >> own % 4 * 8 & (uint32_t)((1ULL << 8 * LAYOUT.own_bytes) - 1);
-        return quantised_scales(FORMAT, {entry.words[0], own_bits}, lane_index() % 4 * OCTET);
+        return {entry.words[0], own_bits};
+    }
+
+    __device__ group_scales scales(int run) const
+    {
+        return quantised_scales(FORMAT, entry_of(run), lane_index() % 4 * OCTET);
     }
 
     __device__ uint2 codes_of(int run) const
@@ -102,6 +107,12 @@ struct step_row {
         uint32_t nibble_word = run == 0 ? nibbles.x : run == 1 ? nibbles.y : run == 2 ? nibbles.z : nibbles.w;
         return {LOW == 4 ? nibble_word : *(const uint32_t *)low,
                 HIGH ? quantised_word(codes, STEP_COLUMNS / OCTET * LOW + plane_offset(HIGH, run * RUN_COLUMNS)) : 0};
+    }
+
+    /* As scaled_octet() gives them. */
+    __device__ uint4 weights(int run) const
+    {
+        return scaled_octet<FORMAT>(codes_of(run), entry_of(run), run * RUN_COLUMNS + threadIdx.x % 4 * OCTET);
     }
 
     __device__ uint4 levels(int run) const
@@ -145,8 +156,8 @@ DEVICE void multiply_step(float (&sums)[N][4], const char *header, int step_in_b
                           const char *input, int tile_bytes)
 {
     typedef step_row<FORMAT> row;
-    row top(header, step_in_block, codes, stride);
-    row bottom(header + BAND_PAIRS * stride, step_in_block, codes + BAND_PAIRS * stride, stride);
+    row top(header, stride, step_in_block, codes, stride);
+    row bottom(header + BAND_PAIRS * stride, stride, step_in_block, codes + BAND_PAIRS * stride, stride);
 #pragma unroll
     for (int first = 0; first < STEP_RUNS; first += row::SCALED_RUNS) {
         float unscaled[N][4] = {}, minimums[N][4] = {};
@@ -177,29 +188,6 @@ DEVICE void multiply_step(float (&sums)[N][4], const char *header, int step_in_b
     }
 }
 
-struct outputs {
-    void *data;
-    int stride;
-    enum epilogue epilogue;
-
-    __device__ void store(int row, int column, float value) const
-    {
-        size_t index = (size_t)row * stride + column;
-        if (epilogue == EPILOGUE_LOGITS)
-            ((float *)data)[index] = value;
-        else
-            ((bf16 *)data)[index] = (bf16)value;
-    }
-
-    /* `pairs` is the height of the matrix's halves. */
-    __device__ void store_pair(int row, int pair, int pairs, float top, float bottom) const
-    {
-        store(row, pair, epilogue == EPILOGUE_SWIGLU ? silu(top) * bottom : top);
-        if (epilogue != EPILOGUE_SWIGLU)
-            store(row, pairs + pair, bottom);
-    }
-};
-
 static inline bool first_part_has_steps(const struct matrix *matrix)
 {
     return format_is_quantised(matrix->parts[0].format) && matrix->parts[0].rows % 2 == 0 &&
@@ -213,3 +201,7 @@ void quantised_few_rows_linear(struct device *device, const struct linear_args *
 /* For one quantised part, with no prologue. */
 bool quantised_batch_fit(const struct device *device, const struct linear_args *args);
 void quantised_batch_linear(struct device *device, const struct linear_args *args);
+
+/* The same on Hopper. `dealt` has room for BATCH_ROWS of the input. */
+bool quantised_hopper_fit(const struct device *device, const struct linear_args *args);
+void quantised_hopper_linear(struct device *device, const struct linear_args *args, void *dealt);

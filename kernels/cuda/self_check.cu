@@ -1,9 +1,7 @@
 /* At start-up, each Hopper kernel must agree with the portable one on a small seeded problem, or it gives way to it. */
-#include "kernels/cuda/fp8_gemm.cuh"
 #include "kernels/cuda/mixture.cuh"
 
 #include <algorithm>
-#include <numeric>
 #include <stdio.h>
 #include <string.h>
 #include <vector>
@@ -11,8 +9,8 @@
 constexpr int PAGES = 4, ROWS = PAGES * TILE_ROWS;
 constexpr int IN_COLUMNS = 2048, OUT_COLUMNS = 512;
 constexpr int MATRIX_ROWS = OUT_COLUMNS, MATRIX_COLUMNS = ROWS * IN_COLUMNS / MATRIX_ROWS;
-constexpr int FEW_ROWS = 2, BATCH_ROWS = 11 * FEW_ROWS;
-constexpr int FP8_ROWS = 101, FP8_OUTPUTS = 128, FP8_COLUMNS = 3 * FP8_GROUP;
+constexpr int FEW_ROWS = 2, SMALL_BATCH = 11 * FEW_ROWS;
+constexpr int CODED_ROWS = 7 * SMALL_BATCH, CODED_OUTPUTS = 144, CODED_COLUMNS = 5 * QUANTISED_STEP_COLUMNS;
 constexpr double TOLERANCE = 0.01; /* relative RMS: a few roundings to BF16 */
 
 struct layout {
@@ -28,9 +26,9 @@ struct fixture {
     bf16 inputs[ROWS * IN_COLUMNS], out[ROWS * OUT_COLUMNS];
     float parameters[CONV_WIDTH * IN_COLUMNS];
     char cache[PAGES][2 * PAGE_TOKENS * ATTENTION_HEAD_DIM * sizeof(bf16)];
-    alignas(FP8_ALIGNMENT) char scratch[1 << 20], blas_workspace[BLAS_WORKSPACE_BYTES];
-    bf16 fp8_inputs[FP8_ROWS * FP8_COLUMNS];
-    alignas(uint4) char fp8_weights[FP8_OUTPUTS * FP8_COLUMNS * 2];
+    alignas(CACHE_LINE_BYTES) char scratch[1 << 20];
+    bf16 exact_inputs[CODED_ROWS * CODED_COLUMNS];
+    alignas(uint4) char codes[CODED_OUTPUTS * CODED_COLUMNS * 2];
     layout step;
 };
 
@@ -66,60 +64,48 @@ static void run_linear(struct device *device, fixture *f)
 /* Its portable counterpart is cuBLAS, which is slow to load. The few-row kernel stands in. */
 static void run_batch_linear(struct device *device, fixture *f)
 {
-    int at_once = device->hopper.batch_linear ? BATCH_ROWS : FEW_ROWS;
-    for (int row = 0; row < BATCH_ROWS; row += at_once)
+    int at_once = device->hopper.batch_linear ? SMALL_BATCH : FEW_ROWS;
+    for (int row = 0; row < SMALL_BATCH; row += at_once)
         multiply_rows(device, f, row, at_once);
 }
 
-/* Exact in FP8, under scales that differ by row and by group. */
-static std::vector<bf16> fp8_inputs()
+/* Exact in FP8, under scales that differ by row. */
+static void upload_exact_inputs(struct device *device, fixture *f)
 {
-    std::vector<bf16> in(FP8_ROWS * FP8_COLUMNS);
+    std::vector<bf16> in(CODED_ROWS * CODED_COLUMNS);
     for (size_t i = 0; i < in.size(); i++)
-        in[i] = ldexpf((int)(noise_bits(3, i) % 31) - 15, i / FP8_GROUP % 4);
-    return in;
+        in[i] = ldexpf((int)(noise_bits(3, i) % 31) - 15, i / CODED_COLUMNS % 3);
+    cuda_upload(device, f->exact_inputs, in.data(), sizeof f->exact_inputs);
 }
 
-static void multiply_fp8_on_host(struct device *device, fixture *f, const std::vector<bf16> &in)
+/* The kernel for a small batch stands in for cuBLAS. */
+static void multiply_coded(struct device *device, fixture *f, enum format format, bool all_at_once)
 {
-    std::vector<uint8_t> matrix(sizeof f->fp8_weights);
-    std::vector<float> wide(in.begin(), in.end());
-    std::vector<bf16> out(FP8_ROWS * FP8_OUTPUTS);
-    cuda_download(device, matrix.data(), f->fp8_weights, matrix.size());
-    for (int output = 0; output < FP8_OUTPUTS; output++) {
-        float weights[FP8_COLUMNS];
-        const uint8_t *stored = &matrix[output * format_row_bytes(FORMAT_FP8, FP8_COLUMNS)];
-        for (int column = 0; column < FP8_COLUMNS; column++)
-            weights[column] = e4m3_to_float(stored[quantised_codes_offset(FORMAT_FP8, column) + column % OCTET]) *
-                              float_from_bits(quantised_word(stored, quantised_scale_offset(FORMAT_FP8, column)));
-        for (int row = 0; row < FP8_ROWS; row++)
-            out[row * FP8_OUTPUTS + output] =
-                std::inner_product(weights, weights + FP8_COLUMNS, &wide[row * FP8_COLUMNS], 0.0F);
-    }
-    cuda_upload(device, f->out, out.data(), out.size() * sizeof(bf16));
-}
-
-/* The host stands in for cuBLAS here. */
-static void run_fp8_linear(struct device *device, fixture *f)
-{
-    std::vector<bf16> in = fp8_inputs();
     noise_window rows = noise_between(4, -1, 1);
-    rows.width = FP8_COLUMNS;
-    cuda_fill_random(device, f->fp8_weights, FORMAT_FP8, FP8_OUTPUTS * FP8_COLUMNS, rows);
-    if (!device->hopper.fp8_linear)
-        return multiply_fp8_on_host(device, f, in);
-    struct matrix weight = {FP8_OUTPUTS, FP8_COLUMNS, 1, {{f->fp8_weights, FORMAT_FP8, FP8_OUTPUTS}}};
+    rows.width = CODED_COLUMNS;
+    cuda_fill_random(device, f->codes, format, CODED_OUTPUTS * CODED_COLUMNS, rows);
+    upload_exact_inputs(device, f);
+    struct matrix weight = {CODED_OUTPUTS, CODED_COLUMNS, 1, {{f->codes, format, CODED_OUTPUTS}}};
     struct linear_args args = {};
-    args.out = f->out;
-    args.out_stride = FP8_OUTPUTS;
-    args.in = f->fp8_inputs;
-    args.rows = FP8_ROWS;
+    args.out_stride = OUT_COLUMNS;
+    args.rows = all_at_once ? CODED_ROWS : SMALL_BATCH;
     args.weight = &weight;
     args.fp8_input = true;
-    cuda_upload(device, f->fp8_inputs, in.data(), sizeof f->fp8_inputs);
-    cuda_linear(device, &args);
-    /* The rows that pad the output hold anything. */
-    cuda_fill(device, f->out + FP8_ROWS * FP8_OUTPUTS, 0, FP8_ROW_MULTIPLE * FP8_OUTPUTS * sizeof(bf16));
+    for (int row = 0; row < CODED_ROWS; row += args.rows) {
+        args.out = f->out + row * OUT_COLUMNS;
+        args.in = f->exact_inputs + row * CODED_COLUMNS;
+        cuda_linear(device, &args);
+    }
+}
+
+static void run_quantised_linear(struct device *device, fixture *f)
+{
+    multiply_coded(device, f, FORMAT_K4, device->hopper.quantised_linear);
+}
+
+static void run_fp8_linear(struct device *device, fixture *f)
+{
+    multiply_coded(device, f, FORMAT_FP8, device->hopper.fp8_linear);
 }
 
 static void run_deltanet(struct device *device, fixture *f)
@@ -176,7 +162,7 @@ static void fill_fixture(struct device *device, fixture *f)
         step.page_table[i] = i;
     }
     step.groups[0] = {0, 0, TILED_GROUP};
-    step.groups[1] = {1, TILED_GROUP, BATCH_ROWS};
+    step.groups[1] = {1, TILED_GROUP, SMALL_BATCH};
     for (int i = 0; i < ROWS; i++)
         step.sorted[i] = ROWS - 1 - i;
     cuda_upload(device, &f->step, &step, sizeof step);
@@ -211,7 +197,7 @@ struct candidate {
     bool wanted = true;
 };
 
-/* A kernel that is refused, by the driver or by a library, gives way too, unless the device is left broken. */
+/* A kernel that is refused by the driver gives way too, unless the device is left broken. */
 static void try_kernel(struct device *device, fixture *f, const candidate &kernel, char warning[DEVICE_MESSAGE_BYTES])
 {
     std::vector<bf16> portable = output_of(device, f, kernel.run);
@@ -243,14 +229,12 @@ static void try_kernels(struct device *device, std::initializer_list<candidate> 
         return;
     device->scratch = f->scratch;
     device->scratch_bytes = sizeof f->scratch;
-    device->blas_workspace = f->blas_workspace;
-    device->most_rows = ROWS;
     fill_fixture(device, f);
 
     for (const candidate &kernel : kernels)
         if (kernel.wanted)
             try_kernel(device, f, kernel, warning);
-    device->blas_workspace = device->scratch = NULL;
+    device->scratch = NULL;
     device->scratch_bytes = 0;
     device_check(device, cudaFree(f), "the self-check");
 }
@@ -272,7 +256,8 @@ void enable_workload_kernels(struct device *device, const struct workload *workl
     try_kernels(
         device,
         {
-            {"FP8 linear", &device->hopper.fp8_linear, run_fp8_linear, workload->fp8_input && fp8_gemm_offered()},
+            {"quantised linear", &device->hopper.quantised_linear, run_quantised_linear, workload->quantised},
+            {"FP8 linear", &device->hopper.fp8_linear, run_fp8_linear, workload->fp8_input},
             {"FP8 attention", &device->hopper.fp8_attention, run_attention<KV_FP8>, workload->kv_format == KV_FP8},
             {"experts", &device->hopper.mixture, run_mixture, workload->experts > 0},
         },

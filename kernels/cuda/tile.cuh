@@ -70,6 +70,13 @@ struct swizzled {
                 pairs[i];
     }
 
+    /* Undoes left_transposed(), on Hopper. */
+    __device__ void set_square_transposed(int down, int across, uint4 square)
+    {
+        int lane = lane_index();
+        store_matrices_transposed(address(16 * down, lane / 16 * 8 + lane % 8, 2 * across, lane / 8 % 2), square);
+    }
+
     /* For wgmma, in shared memory aligned to a piece. Adding an index() moves it. */
     __device__ uint64_t operand() const
     {

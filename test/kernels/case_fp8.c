@@ -1,12 +1,12 @@
 /* The cases of linear() with fp8_input. A back end is free to round the input or not, so every value that reaches the
- * matmul is exact in FP8, under a scale that differs from row to row and from group to group. One thread. */
+ * matmul is exact in FP8, under a scale that differs from row to row. One thread. */
 #include <assert.h>
 #include <stdlib.h>
 
 #include "engine/base/memory.h"
 #include "test/kernels/cases.h"
 
-enum { GROUP = 128, CYCLE = 5, ROW_MULTIPLE = 8, SEED_WEIGHTS = 1, SEED_NORM = 3, SEED_INPUT };
+enum { GROUP = 128, CYCLE = 5, STRIDE_MULTIPLE = 8, SEED_WEIGHTS = 1, SEED_NORM = 3, SEED_INPUT };
 
 /* As for any linear: the tensor cores' short sums over a group cost less than the rounding that the input is spared. */
 static const struct measure plain_output = {"out", "rows", "row", 0.004, 0.006};
@@ -41,8 +41,8 @@ static const void *table_by_rule(struct stage *stage, enum format format, int ro
 static void check_rows(struct stage *stage, const struct linear_shape *shape, const struct matrix *matrix, int rows)
 {
     enum format format = stage->ops->activation_format;
-    int columns = shape->columns, stride = shape->outputs + rows % 2 * ROW_MULTIPLE;
-    struct table out = table_new(stage, format, round_up(rows, ROW_MULTIPLE), shape->outputs, stride);
+    int columns = shape->columns, stride = shape->outputs + rows % 2 * STRIDE_MULTIPLE;
+    struct table out = table_new(stage, format, rows, shape->outputs, stride);
     struct table sum = table_new(stage, FORMAT_F32, rows, columns, columns);
     struct linear_args args = {.out = out.data,
                                .out_stride = stride,
@@ -64,7 +64,6 @@ static void check_rows(struct stage *stage, const struct linear_shape *shape, co
     }
 
     stage->ops->linear(stage->device, &args);
-    out.rows = rows;
     table_record_all(stage, &out, shape->epilogue == EPILOGUE_SWIGLU ? &swiglu_output : &plain_output, rows);
     if (args.norm.sum)
         table_record_all(stage, &sum, &sum_output, rows);
@@ -72,7 +71,7 @@ static void check_rows(struct stage *stage, const struct linear_shape *shape, co
 
 void check_fp8_input(struct stage *stage, const struct kernel_case *self)
 {
-    static const int row_counts[] = {97, 128, 130, 531};
+    static const int row_counts[] = {129, 256, 300, 531, 2400};
     const struct linear_shape *shape = self->shape;
     int rows = shape->epilogue == EPILOGUE_SWIGLU ? 2 * shape->outputs : shape->outputs;
     struct matrix matrix = {.rows = rows, .columns = shape->columns};

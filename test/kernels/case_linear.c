@@ -118,7 +118,7 @@ static void check_rows(struct stage *stage, const struct linear_shape *shape, st
 
 void check_linear(struct stage *stage, const struct kernel_case *self)
 {
-    static const int row_counts[] = {1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 65, 128, 130};
+    static const int row_counts[] = {1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 65, 128, 130, 515};
     const struct linear_shape *shape = self->shape;
     struct matrix matrix = format_is_quantised(shape->format)
                                ? matrix_of_parts(stage, shape, false)
@@ -175,7 +175,7 @@ static struct linear_args timed_args(struct stage *stage, const struct linear_sh
 
 void time_linear(struct stage *stage, const struct kernel_case *self)
 {
-    static const int row_counts[] = {1, 4, 8, 16, 32, 64, 128, 512, STAGE_MAX_ROWS};
+    static const int row_counts[] = {1, 4, 8, 16, 32, 64, 128, 256, 512, STAGE_MAX_ROWS};
     const struct linear_shape *shape = self->shape;
     struct matrix first = matrix_of_parts(stage, shape, true);
     size_t weights = (size_t)first.rows * first.columns, bytes = 0;

@@ -17,17 +17,15 @@ from quantised import BLOCK, Recipe, draw_parts
 from seeded import DEFAULT_MODEL, MODELS
 
 
-def rounded(values: torch.Tensor, run: int) -> torch.Tensor:
-    """Each `run` of values is scaled by the power of two that brings its largest into [128, 256), and cast by torch."""
-    runs = values.float().unflatten(-1, (-1, run))
-    largest = runs.abs().amax(-1, keepdim=True)
+def rounded(values: torch.Tensor) -> torch.Tensor:
+    """Each row is scaled by the power of two that brings its largest value into [128, 256), and cast by torch."""
+    largest = values.float().abs().amax(-1, keepdim=True)
     scale = torch.ldexp(torch.ones_like(largest), (torch.frexp(largest).exponent - 8).clamp(min=-100))
-    return ((runs / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2).to(values.dtype)
+    return ((values.float() / scale).to(torch.float8_e4m3fn).float() * scale).to(values.dtype)
 
 
 def attend_rounded(module: Any, query: Any, key: Any, value: Any, *rest: Any, **named: Any) -> Any:
-    head = key.shape[-1]
-    return AttentionInterface()["sdpa"](module, query, rounded(key, head), rounded(value, head), *rest, **named)
+    return AttentionInterface()["sdpa"](module, query, rounded(key), rounded(value), *rest, **named)
 
 
 AttentionInterface.register("rounded_kv", attend_rounded)
@@ -43,7 +41,7 @@ def with_fp8_activations(model: oracle.Model, recipe: Recipe) -> oracle.Model:
     """Rounds the input of every module that the recipe quantises."""
     for tensor in filter(recipe.format_of, list_tensors(recipe.shape, recipe.layout)):
         module = model.get_submodule(tensor.name.replace(recipe.layout.prefix, "model.").removesuffix(".weight"))
-        module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], BLOCK))
+        module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
     return model
 
 

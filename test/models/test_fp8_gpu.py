@@ -73,7 +73,7 @@ def test_fp8_activations_agree_with_transformers(oracle, fp8_oracle, tmp_path, d
     recipe = RECIPES["fp8"]
     quantised = write_quantised(tmp_path / "quantised", recipe)
     plain = fp8_oracle.write_widened(tmp_path / "plain", recipe)
-    prompts = [random_tokens(length, seed=length) for length in (97, 203, 256)]
+    prompts = [random_tokens(length, seed=length) for length in (129, 203, 256)]
 
     def score(*flags):
         """Each prompt is one step."""
@@ -85,5 +85,5 @@ def test_fp8_activations_agree_with_transformers(oracle, fp8_oracle, tmp_path, d
     models = [oracle.load(plain, dtype, device) for dtype in PRECISIONS]
     assert agrees("BF16 activations", models, unrounded)
     if device == "cuda" and ours == unrounded:
-        pytest.skip("this card or this cuBLAS has no block-scaled FP8")
+        pytest.skip("only Hopper rounds activations")
     assert agrees("FP8 activations", [fp8_oracle.with_fp8_activations(model, recipe) for model in models], ours)

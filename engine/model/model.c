@@ -191,8 +191,7 @@ static bool with_checkpoint(struct model *model, const struct engine_options *op
     const struct peers *peers = model->backend->peers;
     model->shard = (struct shard){peers ? peers->rank : 0, ranks_in_all(&options->ranks)};
     struct weight_source weights = {&source.config, source.files, model->shard, &source.quantization};
-    bool ok = speculation_choose(&model->speculation, &source, options, backend_is_host(model->backend), err) &&
-              use(model, options, &weights, err);
+    bool ok = speculation_choose(&model->speculation, &source, options, err) && use(model, options, &weights, err);
     model_source_close(&source);
     return ok;
 }

@@ -28,21 +28,18 @@ static bool can_load_head(const struct model_source *source)
     return false;
 }
 
-static enum speculation_method default_method(const struct model_source *source, bool on_host)
+static enum speculation_method default_method(const struct model_source *source)
 {
     if (!has_head(source)) {
         if (source->config.mtp)
             log_info("speculative decoding is off: the config announces an MTP head, but the files have none");
         return SPECULATION_OFF;
     }
-    /* The CUDA kernels for it have not run on a GPU, so there it must be asked for. */
-    if (!on_host)
-        log_info("speculative decoding is off, as is the default on a GPU; --speculative-config can use the MTP head");
-    return on_host && can_load_head(source) ? SPECULATION_MTP : SPECULATION_OFF;
+    return can_load_head(source) ? SPECULATION_MTP : SPECULATION_OFF;
 }
 
 bool speculation_choose(struct engine_speculation *chosen, struct model_source *source,
-                        const struct engine_options *options, bool on_host, struct error *err)
+                        const struct engine_options *options, struct error *err)
 {
     *chosen = options->speculation;
     if (chosen->method == SPECULATION_MTP && !has_head(source))
@@ -50,7 +47,7 @@ bool speculation_choose(struct engine_speculation *chosen, struct model_source *
                          "--speculative-config asks for the MTP head, but the checkpoint has no " MTP_PREFIX
                          "* tensors; use the method ngram, or leave the flag out");
     if (chosen->method == SPECULATION_AUTO)
-        chosen->method = default_method(source, on_host);
+        chosen->method = default_method(source);
     source->config.mtp = chosen->method == SPECULATION_MTP;
 
     if (chosen->method == SPECULATION_OFF || !chosen->drafts)

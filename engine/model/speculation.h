@@ -6,4 +6,4 @@
 /* Fills in all that the options leave open, and leaves the source's config with an MTP head only if that is to be used.
  * Refuses a request for one that the checkpoint lacks. */
 bool speculation_choose(struct engine_speculation *chosen, struct model_source *source,
-                        const struct engine_options *options, bool on_host, struct error *err);
+                        const struct engine_options *options, struct error *err);

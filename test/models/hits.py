@@ -13,7 +13,7 @@ GRID_TOKENS = 2048
 OUTPUT_TOKENS = 12
 SLOTS = 4
 SLOT_BYTES = 1_200_000
-BLOCK_BYTES = {"cpu": 512 << 10, "cuda": 128 << 10}  # On the CPU the MTP head is in use, and has half of each.
+BLOCK_BYTES = {"cpu": 512 << 10, "cuda": 256 << 10}  # The MTP head has half of each.
 
 
 def cache_flags(device: str, blocks: int, host_gibibytes: float, ranks: int = 1) -> list[object]:

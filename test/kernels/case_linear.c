@@ -6,7 +6,7 @@
 #include "test/kernels/cases.h"
 #include "test/kernels/timing.h"
 
-enum { SEED_WEIGHTS = 1, SEED_NORM, SEED_INPUT, SEED_RESIDUAL, STRIDE_MULTIPLE = 8 };
+enum { SEED_WEIGHTS = 1, SEED_NORM, SEED_INPUT, SEED_RESIDUAL, STRIDE_MULTIPLE = 8, USUAL_ROWS = 130 };
 
 /* One rounding to BF16 costs 0.0017. The normed input and the output have one each; a SwiGLU may round both halves. */
 static const struct measure plain_output = {"out", "rows", "row", 0.004, 0.006};
@@ -118,7 +118,7 @@ static void check_rows(struct stage *stage, const struct linear_shape *shape, st
 
 void check_linear(struct stage *stage, const struct kernel_case *self)
 {
-    static const int row_counts[] = {1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 65, 128, 130, 515};
+    static const int row_counts[] = {1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 65, 128, USUAL_ROWS, 515};
     const struct linear_shape *shape = self->shape;
     struct matrix matrix = format_is_quantised(shape->format)
                                ? matrix_of_parts(stage, shape, false)
@@ -129,7 +129,7 @@ void check_linear(struct stage *stage, const struct kernel_case *self)
     struct linear_args args = {.weight = &matrix, .epilogue = shape->epilogue, .norm.epsilon = 1e-6F};
     if (shape->prologue != PROLOGUE_NONE)
         args.norm.weight = table_random(stage, FORMAT_F32, 1, shape->columns, SEED_NORM, 2).data;
-    for (int i = 0; i < LENGTH(row_counts) && (!shape->max_rows || row_counts[i] <= shape->max_rows); i++) {
+    for (int i = 0; i < LENGTH(row_counts) && row_counts[i] <= (shape->max_rows ? shape->max_rows : USUAL_ROWS); i++) {
         args.rows = row_counts[i];
         args.next = hints[i % LENGTH(hints)];
         check_rows(stage, shape, args);

@@ -156,6 +156,7 @@ const struct kernel_case kernel_cases[] = {
      QUANTISED(INT4_G32, 24, 256, FULL, SWIGLU, TAIL(BF16, 24))},
     {"quantised/deep-few-rows", CASE_SMALL, check_linear, QUANTISED(NVFP4, 20, 20608, NONE, NONE, .max_rows = 2)},
     {"quantised/tall-few-rows", CASE_SMALL, check_linear, QUANTISED(INT4_G128, 9000, 128, FULL, SWIGLU, .max_rows = 2)},
+    {"quantised/many-rows", CASE_LARGE, check_linear, QUANTISED(K4, 520, 640, FULL, SWIGLU, .max_rows = 515)},
     {"quantised/wide-norm", CASE_LARGE, check_linear, QUANTISED(NVFP4, 264, 8192, FULL, NONE, )},
     {"quantised/two-slabs", CASE_LARGE, check_linear, QUANTISED(NVFP4, 100001, 1024, NO_SUM, LOGITS, .max_rows = 3)},
 

@@ -47,7 +47,7 @@ struct linear_shape {
     enum prologue prologue;
     enum epilogue epilogue;
     bool mixed_formats;
-    int max_rows;                    /* of the input; 0 for any */
+    int max_rows;                    /* of the input; 0 for the usual counts */
     enum format format, tail_format; /* of a quantised matrix, and of its last `tail_rows` */
     int tail_rows;
     bool fp8_input; /* only for timing */

@@ -8,7 +8,7 @@
 #include "kernels/cuda/tensor_map.cuh"
 #include "kernels/cuda/tile.cuh"
 
-constexpr int GROUP_THREADS = 4 * WARP, GROUP_ROWS = 64, MAX_GROUPS = 4;
+constexpr int GROUP_THREADS = 4 * WARP, GROUP_ROWS = 64;
 constexpr int QUAD = 4; /* outputs that a thread finishes at once */
 
 /* A matrix, cut up among the blocks. A band is a run of rows of the top half and then the same run of the bottom half,

@@ -16,6 +16,7 @@ constexpr int GROUPS = 2, GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP, T
 constexpr int GROUP_PAIRS = 64, TILE_PAIRS = GROUPS * GROUP_PAIRS;
 constexpr int CLUSTER_BLOCKS = 2, BLOCK_ROWS = FP8_TILE_ROWS / CLUSTER_BLOCKS, N = BLOCK_ROWS / 8;
 constexpr int STEP_COLUMNS = QUANTISED_STEP_COLUMNS, PRODUCT_COLUMNS = 32, STAGES = 4;
+constexpr int BLOCK_STEPS = QUANTISED_BLOCK_COLUMNS / STEP_COLUMNS;
 constexpr int PANEL_TILES =
     8; /* of the input; they meet all the weights before the next panel does, and so stay in L2 */
 constexpr int FETCHER_REGISTERS = 40, GROUP_REGISTERS = 232;
@@ -25,7 +26,7 @@ struct gemm_problem {
     const char *rows; /* of the weights, for their scales */
     const float *input_scales;
     int row_bytes, pairs, steps;
-    int weight_tiles, input_tiles;
+    int weight_tiles, input_tiles, tiles;
     bool swiglu;
 };
 
@@ -38,27 +39,34 @@ struct __align__(PIECE_BYTES) gemm_memory
     uint64_t filled[STAGES], drained[STAGES];
 };
 
-/* Calls `visit` with the block's first pair and first input row in each of its tiles. */
-template <typename Visit>
-DEVICE void for_each_tile(const gemm_problem &p, Visit visit)
-{
-    int panel_size = PANEL_TILES * p.weight_tiles;
-#pragma unroll 1
-    for (int tile = blockIdx.x / CLUSTER_BLOCKS; tile < p.weight_tiles * p.input_tiles;
-         tile += gridDim.x / CLUSTER_BLOCKS) {
-        int first = tile / panel_size * PANEL_TILES, width = min(PANEL_TILES, p.input_tiles - first);
-        int place = tile % panel_size;
-        visit(place / width * TILE_PAIRS,
-              (first + place % width) * FP8_TILE_ROWS + (int)blockIdx.x % CLUSTER_BLOCKS * BLOCK_ROWS);
+/* The block's part of one of its cluster's tiles. */
+struct tile_place {
+    int number, first_pair, first_row;
+
+    __device__ tile_place(const gemm_problem &p, int tile) : number(tile)
+    {
+        int panel_size = PANEL_TILES * p.weight_tiles, inside = min(tile, p.tiles - 1), place = inside % panel_size;
+        int first = inside / panel_size * PANEL_TILES, width = min(PANEL_TILES, p.input_tiles - first);
+        first_pair = place / width * TILE_PAIRS;
+        first_row = (first + place % width) * FP8_TILE_ROWS + blockIdx.x % CLUSTER_BLOCKS * BLOCK_ROWS;
     }
-}
+
+    __device__ explicit tile_place(const gemm_problem &p) : tile_place(p, blockIdx.x / CLUSTER_BLOCKS)
+    {
+    }
+
+    __device__ tile_place next(const gemm_problem &p) const
+    {
+        return tile_place(p, number + gridDim.x / CLUSTER_BLOCKS);
+    }
+};
 
 /* One thread. */
 DEVICE void fetch_tiles(gemm_memory &memory, const gemm_problem &p)
 {
     int half = blockIdx.x % CLUSTER_BLOCKS;
     ring_cursor cursor;
-    for_each_tile(p, [&](int first_pair, int first_row) {
+    for (tile_place at(p); at.number < p.tiles; at = at.next(p))
         for (int step = 0; step < p.steps; step++, cursor.advance(STAGES)) {
             auto &stage = memory.ring[cursor.stage];
             uint64_t *filled = &memory.filled[cursor.stage];
@@ -66,58 +74,75 @@ DEVICE void fetch_tiles(gemm_memory &memory, const gemm_problem &p)
                 barrier_wait(&memory.drained[cursor.stage], cursor.lap - 1);
             barrier_expect(filled, sizeof stage);
             copy_box_to_cluster(stage.weights[half], &p.weights,
-                                {quantised_step_offset(FORMAT_FP8, step * STEP_COLUMNS), first_pair, half}, filled,
+                                {quantised_step_offset(FORMAT_FP8, step * STEP_COLUMNS), at.first_pair, half}, filled,
                                 CLUSTER_BLOCKS);
-            copy_box(stage.in, &p.in, {step * STEP_COLUMNS, first_row, 0}, filled, read_again());
+            copy_box(stage.in, &p.in, {step * STEP_COLUMNS, at.first_row, 0}, filled, read_again());
         }
-    });
 }
 
-/* Of the thread's two rows in each half of the weights. */
-struct step_scales {
-    float of[2][2];
+/* The weights' scales for a block of steps, in the two rows of each half that four lanes share. Each holds a step's. */
+struct block_scales {
+    float held[2][2];
 
-    __device__ step_scales(const gemm_problem &p, int pair, int step)
+    __device__ block_scales(const gemm_problem &p, int first_pair, int first_step)
     {
-        int offset = quantised_scale_offset(FORMAT_FP8, min(step, p.steps - 1) * STEP_COLUMNS);
+        int pair = first_pair + warp_index() * MMA_DEPTH + fragment_row(0);
+        int offset = quantised_scale_offset(FORMAT_FP8, (first_step + lane_index() % BLOCK_STEPS) * STEP_COLUMNS);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int row = i / 2 * p.pairs + min(pair + i % 2 * 8, p.pairs - 1);
-            of[i / 2][i % 2] = __ldg((const float *)(p.rows + (size_t)row * p.row_bytes + offset));
+            held[i / 2][i % 2] = *(const float *)(p.rows + (size_t)row * p.row_bytes + offset);
         }
+    }
+
+    __device__ float of(int half, int row, int step) const
+    {
+        return __shfl_sync(ALL_LANES, held[half][row], step, BLOCK_STEPS);
     }
 };
 
-DEVICE void multiply_tile(float (&sums)[2][N][4], gemm_memory &memory, ring_cursor &cursor, int group, int first_pair,
-                          const gemm_problem &p)
+/* The scales of the block's input rows, shared out among a warp. */
+struct input_scales {
+    float2 held[2];
+
+    __device__ input_scales(const gemm_problem &p, int first_row)
+    {
+        const float2 *first = (const float2 *)(p.input_scales + first_row) + lane_index();
+        held[0] = first[0], held[1] = first[WARP];
+    }
+
+    /* For element i of fragment n. */
+    __device__ float of(int n, int i) const
+    {
+        int pair = fragment_column(n % 8, 0) / 2;
+        return __shfl_sync(ALL_LANES, i % 2 ? held[n / 8].y : held[n / 8].x, pair);
+    }
+};
+
+DEVICE void multiply_step(float (&sums)[2][N][4], gemm_memory &memory, ring_cursor cursor, int group,
+                          const block_scales &scales, int step)
 {
-    int pair = first_pair + warp_index() * MMA_DEPTH + fragment_row(0);
-    step_scales next(p, pair, 0);
+    const auto &stage = memory.ring[cursor.stage];
+    uint64_t in = wgmma_operand(stage.in, PIECE_BYTES, PIECE_BYTES);
     float unscaled[N][4];
-#pragma unroll 1
-    for (int step = 0; step < p.steps; step++, cursor.advance(STAGES)) {
-        step_scales scales = next;
-        next = step_scales(p, pair, step + 1);
-        const auto &stage = memory.ring[cursor.stage];
-        uint64_t in = wgmma_operand(stage.in, PIECE_BYTES, PIECE_BYTES);
-        barrier_wait(&memory.filled[cursor.stage], cursor.lap);
+    barrier_wait(&memory.filled[cursor.stage], cursor.lap);
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            uint64_t weights = wgmma_operand(stage.weights[half][group * GROUP_PAIRS], PIECE_BYTES, PIECE_BYTES);
-            wgmma_pin(unscaled);
-            wgmma_begin();
+    for (int half = 0; half < 2; half++) {
+        uint64_t weights = wgmma_operand(stage.weights[half][group * GROUP_PAIRS], PIECE_BYTES, PIECE_BYTES);
+        wgmma_pin(unscaled);
+        wgmma_begin();
 #pragma unroll
-            for (int vector = 0; vector < PIECE_VECTORS; vector += PRODUCT_COLUMNS / sizeof(uint4))
-                wgmma_dot_fp8(unscaled, weights + vector, in + vector, vector > 0);
-            wgmma_commit();
-            wgmma_wait<0>();
-            wgmma_pin(unscaled);
-            if (half && lane_index() < CLUSTER_BLOCKS)
-                barrier_arrive_in_cluster(&memory.drained[cursor.stage], lane_index());
+        for (int vector = 0; vector < PIECE_VECTORS; vector += PRODUCT_COLUMNS / sizeof(uint4))
+            wgmma_dot_fp8(unscaled, weights + vector, in + vector, vector > 0);
+        wgmma_commit();
+        float row_scales[] = {scales.of(half, 0, step), scales.of(half, 1, step)};
+        wgmma_wait<0>();
+        wgmma_pin(unscaled);
+        if (half && lane_index() < CLUSTER_BLOCKS)
+            barrier_arrive_in_cluster(&memory.drained[cursor.stage], lane_index());
 #pragma unroll
-            for (int i = 0; i < 4 * N; i++)
-                sums[half][i / 4][i % 4] += unscaled[i / 4][i % 4] * scales.of[half][i % 4 / 2];
-        }
+        for (int i = 0; i < 4 * N; i++)
+            sums[half][i / 4][i % 4] += unscaled[i / 4][i % 4] * row_scales[i % 4 / 2];
     }
 }
 
@@ -137,21 +162,47 @@ DEVICE void store_half(gemm_memory &memory, int group, const float (&sums)[N][4]
         store_box(&p.out, corner, &memory.results[group]);
 }
 
-DEVICE void finish_tile(float (&sums)[2][N][4], gemm_memory &memory, int group, int first_pair, int first_row,
-                        const gemm_problem &p)
+DEVICE void finish_tile(float (&sums)[2][N][4], gemm_memory &memory, int group, tile_place at,
+                        const input_scales &scales, const gemm_problem &p)
 {
 #pragma unroll
-    for (int i = 0; i < 4 * N; i++) {
-        float scale = p.input_scales[first_row + fragment_column(i / 4, i % 4)];
-        sums[0][i / 4][i % 4] *= scale, sums[1][i / 4][i % 4] *= scale;
+    for (int n = 0; n < N; n++) {
+        float row_scales[] = {scales.of(n, 0), scales.of(n, 1)};
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            sums[i / 4][n][i % 4] *= row_scales[i % 2];
     }
     if (p.swiglu)
 #pragma unroll
         for (int i = 0; i < 4 * N; i++)
             sums[0][i / 4][i % 4] = silu(sums[0][i / 4][i % 4]) * sums[1][i / 4][i % 4];
-    store_half(memory, group, sums[0], {first_pair + group * GROUP_PAIRS, 0, first_row}, p);
+    store_half(memory, group, sums[0], {at.first_pair + group * GROUP_PAIRS, 0, at.first_row}, p);
     if (!p.swiglu)
-        store_half(memory, group, sums[1], {first_pair + group * GROUP_PAIRS, 1, first_row}, p);
+        store_half(memory, group, sums[1], {at.first_pair + group * GROUP_PAIRS, 1, at.first_row}, p);
+}
+
+/* A group. Scales are loaded long before their use, since a wait for them would idle the tensor cores. */
+DEVICE void multiply_tiles(gemm_memory &memory, int group, const gemm_problem &p)
+{
+    ring_cursor cursor;
+    tile_place at(p);
+    block_scales coming(p, at.first_pair, 0);
+    while (at.number < p.tiles) {
+        tile_place next = at.next(p);
+        input_scales of_input(p, at.first_row);
+        float sums[2][N][4] = {};
+        for (int first = 0, end = 0; first < p.steps; first = end) {
+            end = min(first + BLOCK_STEPS, p.steps);
+            block_scales scales = coming;
+            coming = block_scales(p, end < p.steps ? at.first_pair : next.first_pair, end < p.steps ? end : 0);
+#pragma unroll 1
+            for (int step = first; step < end; step++, cursor.advance(STAGES))
+                multiply_step(sums, memory, cursor, group, scales, step);
+        }
+        finish_tile(sums, memory, group, at, of_input, p);
+        at = next;
+    }
+    store_box_await_reads();
 }
 
 static __global__ void __launch_bounds__(THREADS, 1) fp8_product(const __grid_constant__ gemm_problem p)
@@ -173,13 +224,7 @@ static __global__ void __launch_bounds__(THREADS, 1) fp8_product(const __grid_co
             fetch_tiles(*memory, p);
     } else {
         registers_claim<GROUP_REGISTERS>();
-        ring_cursor cursor;
-        for_each_tile(p, [&](int first_pair, int first_row) {
-            float sums[2][N][4] = {};
-            multiply_tile(sums, *memory, cursor, group, first_pair, p);
-            finish_tile(sums, *memory, group, first_pair, first_row, p);
-        });
-        store_box_await_reads();
+        multiply_tiles(*memory, group, p);
     }
     __syncwarp();
     outlast_cluster_reads();
@@ -205,9 +250,10 @@ void fp8_gemm(struct device *device, outputs out, fp8_input in, const struct mat
         .steps = in.columns / STEP_COLUMNS,
         .weight_tiles = divide_up(pairs, TILE_PAIRS),
         .input_tiles = divide_up(in.rows, FP8_TILE_ROWS),
+        .tiles = divide_up(pairs, TILE_PAIRS) * divide_up(in.rows, FP8_TILE_ROWS),
         .swiglu = swiglu,
     };
-    int clusters = min(device->clusters[CLUSTER_BLOCKS], p.weight_tiles * p.input_tiles);
+    int clusters = min(device->clusters[CLUSTER_BLOCKS], p.tiles);
     launch(device, "FP8 linear", fp8_product,
            {dim3(clusters * CLUSTER_BLOCKS), THREADS, sizeof(gemm_memory), CLUSTER_BLOCKS}, p);
 }

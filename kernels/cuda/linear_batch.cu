@@ -6,7 +6,7 @@
  * As in linear_few_rows.cu, the weights start before the kernel ahead has ended. */
 #include "kernels/cuda/band.cuh"
 
-constexpr int STREAMING_WARPS = 2;
+constexpr int MAX_GROUPS = 4, STREAMING_WARPS = 2;
 constexpr int MAX_THREADS = MAX_GROUPS * GROUP_THREADS + STREAMING_WARPS * WARP;
 constexpr int STEP_COLUMNS = PIECE_VECTORS * VECTOR, STEP_BYTES = STEP_COLUMNS * sizeof(bf16);
 constexpr int MAX_STAGES = 32, RING_BYTES = 200 << 10;

@@ -73,7 +73,7 @@ struct band_ring {
                (unsigned)step / BLOCK_STEPS % HEADERS * p.weights.groups() * GROUP_ROWS * HEADER_STRIDE;
     }
 
-    /* One thread, for these two. The stage then awaits the input too. */
+    /* The stage then awaits the input too. */
     __device__ void fetch_weights(int stage, int step) const
     {
         bool with_header = step == mine.first_step || step % BLOCK_STEPS == 0;
@@ -93,17 +93,33 @@ struct band_ring {
     }
 };
 
-/* A warp that only fetched would leave the others too few registers. So the first refills the stage before, in the
- * middle of each step, by when the rest have left it. */
+/* One thread. The first weights start before the kernel ahead has ended. */
+template <enum format FORMAT, int ROWS>
+DEVICE void stream_band(const band_ring<FORMAT, ROWS> &ring)
+{
+    for (int i = 0; i < min(ring.p.stages, ring.mine.steps); i++)
+        ring.fetch_weights(i, ring.mine.first_step + i);
+    await_previous_kernel();
+    admit_next_kernel();
+    ring_cursor cursor;
+    for (int i = 0; i < ring.mine.steps; i++, cursor.advance(ring.p.stages)) {
+        if (cursor.lap) {
+            barrier_wait(&ring.barriers.drained[cursor.stage], cursor.lap - 1);
+            ring.fetch_weights(cursor.stage, ring.mine.first_step + i);
+        }
+        ring.fetch_input(cursor.stage, ring.mine.first_step + i);
+    }
+}
+
 template <enum format FORMAT, int ROWS>
 DEVICE void multiply_band(float (&sums)[ROWS / 8][4], const band_ring<FORMAT, ROWS> &ring)
 {
     constexpr int STRIDE = band_ring<FORMAT, ROWS>::STRIDE, HEADER_STRIDE = band_ring<FORMAT, ROWS>::HEADER_STRIDE;
     int warp = uniform(warp_index()), stages = ring.p.stages, end = ring.mine.first_step + ring.mine.steps;
-    ring_cursor cursor, last;
+    ring_cursor cursor;
     wgmma_pin(sums);
 #pragma unroll 1
-    for (int step = ring.mine.first_step; step < end; step++, last = cursor, cursor.advance(stages)) {
+    for (int step = ring.mine.first_step; step < end; step++, cursor.advance(stages)) {
         const char *header = ring.header(step) + warp * MMA_DEPTH * HEADER_STRIDE;
         const char *codes = ring.codes(cursor.stage) + warp * MMA_DEPTH * STRIDE;
         uint64_t input = ring.input(cursor.stage)->operand();
@@ -119,14 +135,6 @@ DEVICE void multiply_band(float (&sums)[ROWS / 8][4], const band_ring<FORMAT, RO
             wgmma_dot(sums, {a.z, b.z, a.w, b.w}, input + input_step<ROWS>::index(0, run * RUN_OCTETS + 2), true);
             wgmma_commit();
             wgmma_wait<1>();
-            if (run == 1 && warp == 0 && step > ring.mine.first_step && step - 1 + stages < end) {
-                barrier_wait(&ring.barriers.drained[last.stage], last.lap);
-                if (elect_one_lane()) {
-                    ring.fetch_weights(last.stage, step - 1 + stages);
-                    ring.fetch_input(last.stage, step - 1 + stages);
-                }
-                __syncwarp();
-            }
         }
         wgmma_wait<0>();
         barrier_arrive(&ring.barriers.drained[cursor.stage]);
@@ -146,36 +154,46 @@ DEVICE float missing_band_scale(const hopper_problem &p, int i)
 }
 
 template <enum format FORMAT, int ROWS>
-static __global__ void __launch_bounds__(MAX_GROUPS *GROUP_THREADS, 1)
+DEVICE void consume_band(float *block_sums, const band_ring<FORMAT, ROWS> &ring)
+{
+    float scales[] = {missing_band_scale<FORMAT>(ring.p, 0), missing_band_scale<FORMAT>(ring.p, 2)};
+    await_previous_kernel();
+    admit_next_kernel();
+    float sums[ROWS / 8][4] = {};
+    multiply_band(sums, ring);
+#pragma unroll
+    for (int i = 0; i < ROWS / 2; i++)
+        sums[i / 4][i % 4] *= scales[i % 4 / 2];
+    sync_named(1, blockDim.x - WARP);
+    store_sums(block_sums, sums, ring.p.weights);
+}
+
+/* As many as have registers enough. */
+constexpr int most_groups(int padded_rows)
+{
+    return padded_rows <= 32 ? 5 : padded_rows <= 64 ? 4 : 3;
+}
+
+/* The last warp streams. */
+template <enum format FORMAT, int ROWS>
+static __global__ void __launch_bounds__(most_groups(ROWS) * GROUP_THREADS + WARP, 1)
     quantised_batch_hopper(const __grid_constant__ hopper_problem p)
 {
     if constexpr (BUILD_HAS_HOPPER) {
         extern __shared__ hopper_barriers barriers[];
+        float *sums = (float *)(barriers + 1);
         band_ring<FORMAT, ROWS> ring = {p, *barriers};
         if (threadIdx.x < p.stages) {
             barrier_init(&barriers->filled[threadIdx.x], 1);
-            barrier_init(&barriers->drained[threadIdx.x], blockDim.x);
+            barrier_init(&barriers->drained[threadIdx.x], blockDim.x - WARP);
             fence_async_proxy();
         }
         __syncthreads();
-        int first_fetches = threadIdx.x ? 0 : min(p.stages, ring.mine.steps);
-        for (int i = 0; i < first_fetches; i++)
-            ring.fetch_weights(i, ring.mine.first_step + i);
-        float scales[] = {missing_band_scale<FORMAT>(p, 0), missing_band_scale<FORMAT>(p, 2)};
-        await_previous_kernel();
-        admit_next_kernel();
-        for (int i = 0; i < first_fetches; i++)
-            ring.fetch_input(i, ring.mine.first_step + i);
-        __syncwarp();
-
-        float sums[ROWS / 8][4] = {};
-        multiply_band(sums, ring);
-#pragma unroll
-        for (int i = 0; i < ROWS / 2; i++)
-            sums[i / 4][i % 4] *= scales[i % 4 / 2];
-        __syncthreads();
-        store_sums((float *)(barriers + 1), sums, p.weights);
-        finish_band(p.out, p.rows, (const float *)(barriers + 1), p.weights);
+        if (uniform(threadIdx.x / GROUP_THREADS) < p.weights.groups())
+            consume_band(sums, ring);
+        else if (elect_one_lane())
+            stream_band(ring);
+        finish_band(p.out, p.rows, sums, p.weights);
     }
 }
 
@@ -206,7 +224,7 @@ static cut plan_cut(const struct device *device, const struct matrix *matrix, in
     cut best = {};
     float least = INFINITY;
     for (int splits = 1; splits <= min(steps, MAX_CLUSTER_BLOCKS) && device->clusters[splits]; splits *= 2)
-        for (int groups = 1; groups <= MAX_GROUPS; groups++) {
+        for (int groups = 1; groups <= most_groups(padded_rows); groups++) {
             int waves = divide_up(pairs, device->clusters[splits] * groups * GROUP_ROWS / 2);
             cut c = {pairs, divide_up(pairs, waves * device->clusters[splits] * QUAD) * QUAD, steps, splits};
             if (stage_count(device, matrix->parts[0].format, padded_rows, groups) >= MIN_STAGES &&
@@ -243,8 +261,8 @@ static void multiply_rows(struct device *device, const struct linear_args &args,
            {dim3(c.steps, input_step<ROWS>::VECTORS / DEALING_THREADS), DEALING_THREADS}, dealt, (const bf16 *)args.in,
            args.rows, matrix->columns);
     launch(device, "quantised linear", kernel,
-           {dim3(c.blocks()), c.groups() * GROUP_THREADS, claim_whole_sm(device, sizeof(hopper_barriers) + bytes),
-            c.splits},
+           {dim3(c.blocks()), c.groups() * GROUP_THREADS + WARP,
+            claim_whole_sm(device, sizeof(hopper_barriers) + bytes), c.splits},
            p);
 }
 

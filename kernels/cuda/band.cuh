@@ -5,7 +5,6 @@
 #pragma once
 
 #include "kernels/cuda/linear.cuh"
-#include "kernels/cuda/tensor_map.cuh"
 #include "kernels/cuda/tile.cuh"
 
 constexpr int GROUP_THREADS = 4 * WARP, GROUP_ROWS = 64;

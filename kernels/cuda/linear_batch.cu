@@ -5,6 +5,7 @@
  *
  * As in linear_few_rows.cu, the weights start before the kernel ahead has ended. */
 #include "kernels/cuda/band.cuh"
+#include "kernels/cuda/tensor_map.cuh"
 
 constexpr int MAX_GROUPS = 4, STREAMING_WARPS = 2;
 constexpr int MAX_THREADS = MAX_GROUPS * GROUP_THREADS + STREAMING_WARPS * WARP;

@@ -55,6 +55,12 @@ DEVICE void copy_async(void *to, const void *from, bool valid = true)
                  : "memory");
 }
 
+/* The same, and L2 fetches the 256 bytes around them. */
+DEVICE void copy_async_with_neighbours(void *to, const void *from)
+{
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 DEVICE void copy_commit()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -147,7 +153,7 @@ DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set)
     return word;
 }
 
-/* These two take pairs of BF16, and keep subnormal values. */
+/* These three take pairs of BF16, and keep subnormal values. */
 DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b)
 {
     __nv_bfloat162 product = __hmul2(*(__nv_bfloat162 *)&a, *(__nv_bfloat162 *)&b);
@@ -157,6 +163,12 @@ DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b)
 DEVICE uint32_t add_pairs(uint32_t a, uint32_t b)
 {
     __nv_bfloat162 sum = __hadd2(*(__nv_bfloat162 *)&a, *(__nv_bfloat162 *)&b);
+    return *(uint32_t *)&sum;
+}
+
+DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c)
+{
+    __nv_bfloat162 sum = __hfma2(*(__nv_bfloat162 *)&a, *(__nv_bfloat162 *)&b, *(__nv_bfloat162 *)&c);
     return *(uint32_t *)&sum;
 }
 

@@ -1,8 +1,9 @@
 /* linear for a batch of rows and quantised weights on Hopper, with its epilogue: bound by unpacking the weights.
  *
- * The blocks share out the matrix as band.cuh says. The copy engine fills a ring with a step of the band and of the
- * input at a time. Each warp unpacks 16 rows into registers, rounded to BF16, and wgmma multiplies them from there. A
- * lane holds an octet where wgmma expects other columns, so a small kernel first reorders the input's to match. */
+ * The blocks share out the matrix as band.cuh says. One warp fills a ring with a step of the band and of the input at a
+ * time. (The copy engine is slow with rows as short and as unaligned as the band's.) Each other warp unpacks 16 rows
+ * into registers, rounded to BF16, and wgmma multiplies them from there. A lane holds an octet where wgmma expects
+ * other columns, so a small kernel first reorders the input's to match. */
 #include "kernels/cuda/band.cuh"
 #include "kernels/cuda/quantised.cuh"
 
@@ -29,12 +30,11 @@ static __global__ void __launch_bounds__(DEALING_THREADS) deal_input(void *to, c
 }
 
 struct hopper_problem {
-    CUtensorMap codes, headers;
     cut weights;
     outputs out;
     const char *data;
     const void *in; /* dealt */
-    int rows, stages;
+    int row_bytes, rows, stages;
 };
 
 /* The ring of inputs follows this in shared memory, then that of codes, and the headers. At the end the block's sums
@@ -44,7 +44,6 @@ struct __align__(PIECE_BYTES) hopper_barriers
     uint64_t filled[MAX_STAGES], drained[MAX_STAGES];
 };
 
-/* A row of a box reaches past its step, as padding. */
 FORMAT_FACT int codes_stride(enum format format)
 {
     return padded_stride(format, step_code_bytes(format));
@@ -73,27 +72,43 @@ struct band_ring {
                (unsigned)step / BLOCK_STEPS % HEADERS * p.weights.groups() * GROUP_ROWS * HEADER_STRIDE;
     }
 
-    /* The stage then awaits the input too. */
+    /* A warp, for these three. */
+    template <int BYTES>
+    __device__ void copy_rows(char *to, int stride, int offset) const
+    {
+        constexpr int VECTORS = BYTES / sizeof(uint4), AT_ONCE = WARP / VECTORS;
+        const cut &c = p.weights;
+        int first = lane_index() / VECTORS, own = lane_index() % VECTORS * sizeof(uint4);
+        int pairs = first < AT_ONCE ? min(c.band_pairs, c.pairs - mine.first_pair) : 0;
+        const char *top = p.data + (size_t)(mine.first_pair + first) * p.row_bytes + offset + own;
+        const char *bottom = top + (size_t)c.pairs * p.row_bytes;
+        to += first * stride + own;
+#pragma unroll 2
+        for (int pair = first; pair < pairs; pair += AT_ONCE) {
+            copy_async_with_neighbours(to, top);
+            copy_async_with_neighbours(to + c.band_pairs * stride, bottom);
+            to += AT_ONCE * stride, top += AT_ONCE * p.row_bytes, bottom += AT_ONCE * p.row_bytes;
+        }
+    }
+
     __device__ void fetch_weights(int stage, int step) const
     {
-        bool with_header = step == mine.first_step || step % BLOCK_STEPS == 0;
-        uint64_t *filled = &barriers.filled[stage];
-        barrier_expect(filled,
-                       sizeof *input(0) + 2 * p.weights.band_pairs * (STRIDE + (with_header ? HEADER_STRIDE : 0)));
-        if (with_header)
-            copy_box(header(step), &p.headers, {step / BLOCK_STEPS * quantised_block_bytes(FORMAT), mine.first_pair, 0},
-                     filled, read_again());
-        copy_box(codes(stage), &p.codes, {quantised_step_offset(FORMAT, step * STEP_COLUMNS), mine.first_pair, 0},
-                 filled, read_again());
+        if (step == mine.first_step || step % BLOCK_STEPS == 0)
+            copy_rows<HEADER_STRIDE>(header(step), HEADER_STRIDE, step / BLOCK_STEPS * quantised_block_bytes(FORMAT));
+        copy_rows<step_code_bytes(FORMAT)>(codes(stage), STRIDE, quantised_step_offset(FORMAT, step * STEP_COLUMNS));
+        barrier_arrive_after_copies(&barriers.filled[stage]);
     }
 
     __device__ void fetch_input(int stage, int step) const
     {
-        copy_bulk(input(stage), (const input_step<ROWS> *)p.in + step, sizeof *input(0), &barriers.filled[stage]);
+        if (elect_one_lane()) {
+            barrier_expect(&barriers.filled[stage], sizeof *input(0));
+            copy_bulk(input(stage), (const input_step<ROWS> *)p.in + step, sizeof *input(0), &barriers.filled[stage]);
+        }
     }
 };
 
-/* One thread. The first weights start before the kernel ahead has ended. */
+/* A warp. The first weights start before the kernel ahead has ended. */
 template <enum format FORMAT, int ROWS>
 DEVICE void stream_band(const band_ring<FORMAT, ROWS> &ring)
 {
@@ -109,6 +124,7 @@ DEVICE void stream_band(const band_ring<FORMAT, ROWS> &ring)
         }
         ring.fetch_input(cursor.stage, ring.mine.first_step + i);
     }
+    copy_wait_all();
 }
 
 template <enum format FORMAT, int ROWS>
@@ -150,7 +166,7 @@ DEVICE float missing_band_scale(const hopper_problem &p, int i)
     int band_row = warp_index() * MMA_DEPTH + fragment_row(i), columns = c.steps * STEP_COLUMNS;
     int pair = min(share_of(c).first_pair + band_row % c.band_pairs, c.pairs - 1);
     int row = band_row < c.band_pairs ? pair : c.pairs + pair;
-    return missing_scale<FORMAT>(p.data + row * format_row_bytes(FORMAT, columns), columns);
+    return missing_scale<FORMAT>(p.data + (size_t)row * p.row_bytes, columns);
 }
 
 template <enum format FORMAT, int ROWS>
@@ -184,14 +200,14 @@ static __global__ void __launch_bounds__(most_groups(ROWS) * GROUP_THREADS + WAR
         float *sums = (float *)(barriers + 1);
         band_ring<FORMAT, ROWS> ring = {p, *barriers};
         if (threadIdx.x < p.stages) {
-            barrier_init(&barriers->filled[threadIdx.x], 1);
+            barrier_init(&barriers->filled[threadIdx.x], WARP + 1);
             barrier_init(&barriers->drained[threadIdx.x], blockDim.x - WARP);
             fence_async_proxy();
         }
         __syncthreads();
         if (uniform(threadIdx.x / GROUP_THREADS) < p.weights.groups())
             consume_band(sums, ring);
-        else if (elect_one_lane())
+        else
             stream_band(ring);
         finish_band(p.out, p.rows, sums, p.weights);
     }
@@ -240,18 +256,12 @@ static void multiply_rows(struct device *device, const struct linear_args &args,
     const struct matrix *matrix = args.weight;
     enum format format = matrix->parts[0].format;
     cut c = plan_cut(device, matrix, ROWS);
-    size_t row_bytes = format_row_bytes(format, matrix->columns);
-    auto map = [&](int box_bytes) {
-        return tensor_map(device, matrix->parts[0].data, {(int)row_bytes, box_bytes, 1},
-                          {c.pairs, c.band_pairs, row_bytes}, {2, 2, c.pairs * row_bytes}, false);
-    };
     hopper_problem p = {
-        .codes = map(codes_stride(format)),
-        .headers = map(quantised_header_bytes(format)),
         .weights = c,
         .out = {args.out, args.out_stride, args.epilogue},
         .data = (const char *)matrix->parts[0].data,
         .in = dealt,
+        .row_bytes = (int)format_row_bytes(format, matrix->columns),
         .rows = args.rows,
         .stages = stage_count(device, format, ROWS, c.groups()),
     };

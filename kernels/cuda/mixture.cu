@@ -185,11 +185,12 @@ static void score_experts(struct device *device, const struct mixture_args *args
     scoring.rows = args->rows;
     scoring.weight = &mixture->router;
     scoring.epilogue = EPILOGUE_LOGITS;
-    norm_rows(device, s.normed, (const bf16 *)args->in, args->norm, args->rows, mixture->router.columns);
+    if (args->norm.weight)
+        norm_rows(device, s.normed, (const bf16 *)args->in, args->norm, args->rows, mixture->router.columns);
     cuda_linear(device, &scoring);
 }
 
-static void mix_in_groups(struct device *device, const struct mixture_args *args, const space &s, routing router)
+static void mix_in_groups(struct device *device, const struct mixture_args *args, space s, routing router)
 {
     const struct mixture *mixture = args->weights;
     int rows = args->rows, slots = rows * router.slots(), row_vectors = mixture->router.columns / VECTOR;
@@ -197,6 +198,8 @@ static void mix_in_groups(struct device *device, const struct mixture_args *args
     int group_size = streamed ? STREAMED_GROUP : TILED_GROUP, groups = most_groups(slots, router.experts, group_size);
     auto multiply = streamed ? multiply_streamed : multiply_tiled;
 
+    if (!args->norm.weight)
+        s.normed = (bf16 *)args->in;
     score_experts(device, args, s);
     device->among_few_rows = false; /* the streamed kernel keeps its loads in flight in L1 */
     launch(device, "routing", route, {dim3(divide_up(rows, THREADS / WARP)), THREADS}, s, router, rows);

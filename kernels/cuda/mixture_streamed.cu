@@ -191,6 +191,9 @@ static __global__ void __launch_bounds__(ROUTER_THREADS) norm_and_score(few_row_
     uint2 weights[ROUTER_ROWS][HELD];
     load_row_share<ROUTER_THREADS>(norm, m.args.norm.weight, hidden);
 #pragma unroll
+    for (float4 &four : norm)
+        four = m.args.norm.weight ? four : float4{1, 1, 1, 1};
+#pragma unroll
     for (int i = 0; i < ROUTER_ROWS; i++)
         load_row_share<ROUTER_THREADS>(weights[i], router + min(first + i, m.router.experts) * hidden, hidden);
     await_previous_kernel();
@@ -212,7 +215,7 @@ static __global__ void __launch_bounds__(ROUTER_THREADS) norm_and_score(few_row_
             sum += part;
         return sum;
     };
-    float scale = rsqrtf(total(ROUTER_ROWS) / hidden + m.args.norm.epsilon);
+    float scale = m.args.norm.weight ? rsqrtf(total(ROUTER_ROWS) / hidden + m.args.norm.epsilon) : 1;
     if (int expert = first + threadIdx.x; threadIdx.x < ROUTER_ROWS && expert <= m.router.experts)
         m.router.logits[row * m.router.stride + expert] = scale * total(threadIdx.x);
     if (first == 0)

@@ -14,6 +14,7 @@
 #include "kernels/matrix.h"
 #include "kernels/noise.h"
 #include "kernels/peers.h"
+#include "kernels/sparse.h"
 
 enum {
     ATTENTION_HEAD_DIM = 256,
@@ -324,6 +325,8 @@ struct workload {
     int hidden, ffn;
     int experts, chosen_experts, expert_width; /* 0 for a dense model */
     int key_heads, value_heads, query_heads, kv_heads;
+    struct indexer_shape indexer;
+    int max_pages; /* the batch's */
     int vocab_size;
     enum kv_format kv_format;
     bool quantised; /* some matrix is */
@@ -433,6 +436,11 @@ struct ops {
     /* Only stores keys and values, of decodes or lines and of tiles. attention_decode() takes the lines of verifies
      * once they are stored. */
     void (*attention_store)(struct device *device, const struct attention_args *args);
+    /* The three attention ops again, over the tokens that an indexer chooses. A prefill is never recorded. */
+    void (*sparse_prefill)(struct device *device, const struct attention_args *args,
+                           const struct indexer_args *indexer);
+    void (*sparse_decode)(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
+    void (*sparse_store)(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
     void (*pair)(struct device *device, const struct pair_args *args);
     void (*accept)(struct device *device, const struct accept_args *args);
     void (*select)(struct device *device, const struct select_args *args);

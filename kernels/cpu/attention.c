@@ -3,44 +3,46 @@
  *
  * A query walks its sequence page by page with a running softmax, the same way in a prefill and in a decode. A prefill
  * gives each thread a tile of one KV head; a decode, having few rows, gives it one query head. */
+#include "kernels/cpu/attention.h"
+
 #include <string.h>
 
-#include "kernels/cpu/cpu.h"
 #include "kernels/fp8.h"
 
-enum { DIM = ATTENTION_HEAD_DIM, PAGE_FLOATS = PAGE_TOKENS * DIM, ROTARY_PAIRS = ROTARY_DIM / 2 };
+enum { DIM = ATTENTION_HEAD_DIM };
 
-/* One row of the step. */
-struct token {
-    const struct device *device;
-    const struct attention_args *args;
-    const int32_t *blocks; /* of its sequence's pages */
-    int row, position;
-    float cosines[ROTARY_PAIRS], sines[ROTARY_PAIRS];
-};
-
-/* One head's softmax over the keys so far, relative to the largest score among them. */
-struct running_softmax {
-    float values[DIM];
-    float largest, total;
-};
-
-static struct token token_at(const struct device *device, const struct attention_args *args,
-                             const struct segment *segment, int row)
+struct rotation rotation_at(const struct attention_args *args, int position)
 {
-    struct token token = {
+    struct rotation rotation;
+    for (int pair = 0; pair < ROTARY_PAIRS; pair++) {
+        float angle = (float)position * args->rotary_frequencies[pair];
+        rotation.cosines[pair] = cosf(angle);
+        rotation.sines[pair] = sinf(angle);
+    }
+    return rotation;
+}
+
+void rotation_apply(const struct rotation *rotation, float *vector)
+{
+    for (int pair = 0; pair < ROTARY_PAIRS; pair++) {
+        float low = vector[pair], high = vector[pair + ROTARY_PAIRS];
+        vector[pair] = low * rotation->cosines[pair] - high * rotation->sines[pair];
+        vector[pair + ROTARY_PAIRS] = high * rotation->cosines[pair] + low * rotation->sines[pair];
+    }
+}
+
+struct token token_at(const struct device *device, const struct attention_args *args, const struct segment *segment,
+                      int row)
+{
+    int position = segment->position + row - segment->first_row;
+    return (struct token){
         .device = device,
         .args = args,
         .blocks = args->batch->page_table + (size_t)segment->slot * args->batch->max_pages,
         .row = row,
-        .position = segment->position + row - segment->first_row,
+        .position = position,
+        .rotation = rotation_at(args, position),
     };
-    for (int pair = 0; pair < ROTARY_PAIRS; pair++) {
-        float angle = (float)token.position * args->rotary_frequencies[pair];
-        token.cosines[pair] = cosf(angle);
-        token.sines[pair] = sinf(angle);
-    }
-    return token;
 }
 
 /* The token's input, seen as vectors of DIM. */
@@ -62,8 +64,6 @@ static float e4m3_widen(uint32_t code)
     return float_from_bits(float_to_bits(float_from_bits(bits) - float_from_bits(least_normal)) | (code & 0x80) << 24);
 }
 
-enum half { KEYS, VALUES };
-
 static void *page_half(const struct token *token, int page, int kv_head, enum half half)
 {
     size_t bytes = kv_page_bytes(token->args->batch->kv_format, FORMAT_F32);
@@ -83,19 +83,20 @@ static void write_row(const struct token *token, int kv_head, enum half half, co
     }
 }
 
-/* The first `count` rows, where they lie or in `room`. */
-static const float *read_rows(const struct token *token, int page, int kv_head, enum half half, int count,
-                              float room[PAGE_FLOATS])
+const float *token_read_rows(const struct token *token, int kv_head, enum half half, int position, int count,
+                             float *room)
 {
-    const void *rows = page_half(token, page, kv_head, half);
+    const void *rows = page_half(token, position / PAGE_TOKENS, kv_head, half);
+    size_t first = position % PAGE_TOKENS;
     if (token->args->batch->kv_format != KV_FP8)
-        return rows;
+        return (const float *)rows + first * DIM;
     const struct fp8_rows *narrow = rows;
+    const uint8_t *codes = narrow->codes + first * DIM;
     for (int row = 0; row < count; row++) {
-        float scale = narrow->scales[row];
+        float scale = narrow->scales[first + row];
 #pragma omp simd
         for (int i = row * DIM; i < (row + 1) * DIM; i++)
-            room[i] = e4m3_widen(narrow->codes[i]) * scale;
+            room[i] = e4m3_widen(codes[i]) * scale;
     }
     return room;
 }
@@ -103,14 +104,10 @@ static const float *read_rows(const struct token *token, int page, int kv_head, 
 static void norm_and_rotate(const struct token *token, float out[DIM], const float in[DIM], const float weight[DIM])
 {
     cpu_rms_norm(token->device, out, in, weight, DIM, token->args->epsilon);
-    for (int pair = 0; pair < ROTARY_PAIRS; pair++) {
-        float low = out[pair], high = out[pair + ROTARY_PAIRS];
-        out[pair] = low * token->cosines[pair] - high * token->sines[pair];
-        out[pair + ROTARY_PAIRS] = high * token->cosines[pair] + low * token->sines[pair];
-    }
+    rotation_apply(&token->rotation, out);
 }
 
-static void store(const struct token *token)
+void token_store(const struct token *token)
 {
     const struct attention_args *args = token->args;
     for (int head = 0; head < args->kv_heads; head++) {
@@ -143,43 +140,68 @@ static void absorb(const struct device *device, struct running_softmax *softmax,
     device->vector->combine(softmax->values, products, values, count, DIM);
 }
 
-/* The heads share a KV head. */
-static void attend(const struct token *token, int first_head, int heads, bool hides_first)
+void heads_open(struct heads *heads, const struct token *token, int first, int count)
 {
     const struct attention_args *args = token->args;
-    int kv_head = first_head / (args->query_heads / args->kv_heads);
-    _Alignas(CACHE_LINE_BYTES) float queries[MAX_QUERY_GROUP][DIM], room[PAGE_FLOATS];
-    struct running_softmax softmaxes[MAX_QUERY_GROUP];
-    for (int i = 0; i < heads; i++) {
-        norm_and_rotate(token, queries[i], input_vector(token, 2 * (first_head + i)), args->query_norm);
-        softmaxes[i] = (struct running_softmax){.largest = -INFINITY};
+    heads->token = token;
+    heads->first = first;
+    heads->count = count;
+    heads->kv_head = first / (args->query_heads / args->kv_heads);
+    for (int i = 0; i < count; i++) {
+        norm_and_rotate(token, heads->queries[i], input_vector(token, 2 * (first + i)), args->query_norm);
+        heads->softmaxes[i] = (struct running_softmax){.largest = -INFINITY};
     }
+}
 
-    for (int page = 0; page * PAGE_TOKENS <= token->position; page++) {
-        int count = cpu_min(PAGE_TOKENS, token->position + 1 - page * PAGE_TOKENS);
-        const float *keys = read_rows(token, page, kv_head, KEYS, count, room);
-        float products[MAX_QUERY_GROUP][PAGE_TOKENS];
-        token->device->vector->multiply(&(struct product){.out = products[0],
-                                                          .out_stride = PAGE_TOKENS,
-                                                          .in = queries[0],
-                                                          .rows = heads,
-                                                          .weight = keys,
-                                                          .format = FORMAT_F32,
-                                                          .outputs = count,
-                                                          .columns = DIM});
-        const float *values = read_rows(token, page, kv_head, VALUES, count, room);
-        for (int i = 0; hides_first && page == 0 && i < heads; i++)
-            products[i][0] = -INFINITY;
-        for (int i = 0; i < heads; i++)
-            absorb(token->device, &softmaxes[i], products[i], values, count);
-    }
+void heads_take_keys(struct heads *heads, const float *keys, int count)
+{
+    heads->token->device->vector->multiply(&(struct product){.out = heads->products[0],
+                                                             .out_stride = PAGE_TOKENS,
+                                                             .in = heads->queries[0],
+                                                             .rows = heads->count,
+                                                             .weight = keys,
+                                                             .format = FORMAT_F32,
+                                                             .outputs = count,
+                                                             .columns = DIM});
+}
 
-    for (int i = 0; i < heads; i++) {
-        const float *gate = input_vector(token, 2 * (first_head + i) + 1);
-        float *out = output_of(args, token->row, first_head + i);
+void heads_take_values(struct heads *heads, const float *values, int count)
+{
+    for (int i = 0; i < heads->count; i++)
+        absorb(heads->token->device, &heads->softmaxes[i], heads->products[i], values, count);
+}
+
+void heads_close(const struct heads *heads)
+{
+    const struct token *token = heads->token;
+    for (int i = 0; i < heads->count; i++) {
+        const struct running_softmax *softmax = &heads->softmaxes[i];
+        const float *gate = input_vector(token, 2 * (heads->first + i) + 1);
+        float *out = output_of(token->args, token->row, heads->first + i);
         for (int column = 0; column < DIM; column++)
-            out[column] = softmaxes[i].values[column] / softmaxes[i].total * cpu_sigmoid(gate[column]);
+            out[column] = softmax->values[column] / softmax->total * cpu_sigmoid(gate[column]);
     }
+}
+
+void heads_write_zeros(const struct attention_args *args, int row, int first, int count)
+{
+    memset(output_of(args, row, first), 0, sizeof(float) * count * DIM);
+}
+
+/* The heads share a KV head. */
+static void attend(const struct token *token, int first_head, int head_count, bool hides_first)
+{
+    _Alignas(CACHE_LINE_BYTES) float room[PAGE_FLOATS];
+    struct heads heads;
+    heads_open(&heads, token, first_head, head_count);
+    for (int first = 0; first <= token->position; first += PAGE_TOKENS) {
+        int count = cpu_min(PAGE_TOKENS, token->position + 1 - first);
+        heads_take_keys(&heads, token_read_rows(token, heads.kv_head, KEYS, first, count, room), count);
+        for (int i = 0; hides_first && first == 0 && i < head_count; i++)
+            heads.products[i][0] = -INFINITY;
+        heads_take_values(&heads, token_read_rows(token, heads.kv_head, VALUES, first, count, room), count);
+    }
+    heads_close(&heads);
 }
 
 static void store_rows(const struct device *device, const struct attention_args *args, const struct segment *segment,
@@ -187,7 +209,7 @@ static void store_rows(const struct device *device, const struct attention_args 
 {
     for (int row = first; row < first + count && segment->slot != NO_SLOT; row++) {
         struct token token = token_at(device, args, segment, row);
-        store(&token);
+        token_store(&token);
     }
 }
 
@@ -207,8 +229,7 @@ static void store_tiles(const struct device *device, const struct attention_args
                    batch->tiles[i].rows);
 }
 
-/* How many threads the keys that the step sees are worth. */
-static int threads_for(const struct device *device, const struct attention_args *args)
+int attention_threads(const struct device *device, const struct attention_args *args)
 {
     size_t pairs = 0;
     for (int i = 0; i < args->batch->segment_count; i++) {
@@ -230,7 +251,7 @@ void cpu_attention_prefill(struct device *device, const struct attention_args *a
     int group = args->query_heads / args->kv_heads;
     store_tiles(device, args);
 
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads_for(device, args))
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(attention_threads(device, args))
     for (int i = 0; i < batch->tile_count; i++) {
         for (int kv_head = 0; kv_head < args->kv_heads; kv_head++) {
             const struct tile *tile = &batch->tiles[i];
@@ -247,12 +268,12 @@ void cpu_attention_decode(struct device *device, const struct attention_args *ar
     const struct batch *batch = args->batch;
     store_decodes(device, args, false);
 
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads_for(device, args))
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(attention_threads(device, args))
     for (int i = 0; i < batch->decodes; i++) {
         for (int head = 0; head < args->query_heads; head++) {
             const struct segment *segment = &batch->segments[i];
             if (segment->slot == NO_SLOT) {
-                memset(output_of(args, segment->first_row, head), 0, DIM * sizeof(float));
+                heads_write_zeros(args, segment->first_row, head, 1);
                 continue;
             }
             struct token token = token_at(device, args, segment, segment->first_row);

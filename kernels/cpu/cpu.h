@@ -93,6 +93,9 @@ void cpu_attention_prefill(struct device *device, const struct attention_args *a
 void cpu_attention_decode(struct device *device, const struct attention_args *args);
 void cpu_deltanet_verify(struct device *device, const struct deltanet_args *args, int turns);
 void cpu_attention_store(struct device *device, const struct attention_args *args);
+void cpu_sparse_prefill(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
+void cpu_sparse_decode(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
+void cpu_sparse_store(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
 void cpu_open_round(struct device *device, const struct round_args *args);
 void cpu_pair(struct device *device, const struct pair_args *args);
 void cpu_accept(struct device *device, const struct accept_args *args);

@@ -31,15 +31,24 @@
 #define ATTENTION(query_heads, kv_heads, pattern, ...) \
     check_attention, &(const struct script){query_heads, kv_heads, GATE_SIGMOID, INPUT_##pattern, .moves = {__VA_ARGS__}}
 #define FP8_ATTENTION(query_heads, kv_heads, ...) \
-    check_attention, &(const struct script){query_heads, kv_heads, GATE_SIGMOID, INPUT_UNEVEN, {__VA_ARGS__}, KV_FP8, false}
+    check_attention, &(const struct script){query_heads, kv_heads, GATE_SIGMOID, INPUT_UNEVEN, {__VA_ARGS__}, \
+                                            .kv_format = KV_FP8}
 #define DRAFT_ATTENTION(format, ...) \
-    check_attention, &(const struct script){4, 2, GATE_SIGMOID, INPUT_RANDOM, {__VA_ARGS__}, KV_##format, true}
+    check_attention, &(const struct script){4, 2, GATE_SIGMOID, INPUT_RANDOM, {__VA_ARGS__}, KV_##format, .hides_first = true}
+#define SPARSE(query_heads, kv_heads, options, ...) \
+    check_attention, &(const struct script){query_heads, kv_heads, .moves = {__VA_ARGS__}, UNWRAP options}
+#define UNWRAP(...) __VA_ARGS__
+#define EXACT(chosen) .indexer = {4, 128, 4, chosen}, .exact_scores = true
+#define IN_FP8 .kv_format = KV_FP8, .pattern = INPUT_UNEVEN
 #define SHARED_LOGITS(ranks, pattern, vocab_size, rows, steps) \
     &(const struct logits_shape){LOGITS_##pattern, vocab_size, rows, steps, ranks}
 #define LOGITS(...) SHARED_LOGITS(0, __VA_ARGS__)
-#define LOAD(streams, context, prefill_rows) &(const struct mixer_load){streams, context, prefill_rows, KV_ACTIVATIONS, 0}
-#define FP8_LOAD(streams, context, prefill_rows) &(const struct mixer_load){streams, context, prefill_rows, KV_FP8, 0}
-#define ROUND_LOAD(streams, context) &(const struct mixer_load){streams, context, 0, KV_ACTIVATIONS, 4}
+#define LOAD(streams, context, prefill_rows) &(const struct mixer_load){streams, context, prefill_rows, .turns = 0}
+#define FP8_LOAD(streams, context, prefill_rows) &(const struct mixer_load){streams, context, prefill_rows, \
+                                                                           .kv_format = KV_FP8}
+#define ROUND_LOAD(streams, context) &(const struct mixer_load){streams, context, .turns = 4}
+#define SPARSE_LOAD(format, streams, context, prefill_rows, turns) \
+    &(const struct mixer_load){streams, context, prefill_rows, KV_##format, turns, true}
 
 /* Moves that both layers play. */
 #define ONE_TILE {.prefills = {20}}, {.decodes = 1}
@@ -73,6 +82,8 @@
     {.decodes = 3}, {.decodes = 2, .turns = 2, .repeats = 4, .resume = true}, {.prefills = {2, 2}}
 #define CROWDED_ROUNDS {.crowd = 33}, {.decodes = 33, .padding = 3, .turns = 4, .repeats = 12}, \
     {.decodes = 20, .turns = MAX_TURNS, .repeats = 12}
+#define PAST_BUDGET {.prefills = {2500, 2040}}, {.decodes = 2, .prefills = {300}, .repeats = 7}, \
+    {.decodes = 3, .turns = 4, .repeats = 3}
 #define LONG {.prefills = {8192}}, {.decodes = 1, .repeats = 17}
 
 const struct kernel_case kernel_cases[] = {
@@ -235,6 +246,27 @@ const struct kernel_case kernel_cases[] = {
     {"attention/fp8-long-spans", CASE_LARGE,
      FP8_ATTENTION(32, 32, {.prefills = {3, 1100, 100}}, {.decodes = 3, .padding = 1, .repeats = 17})},
 
+    {"sparse/tour", CASE_SMALL, SPARSE(6, 2, (EXACT(5)), TOUR)},
+    {"sparse/fp8-tour", CASE_SMALL, SPARSE(3, 1, (EXACT(20), IN_FP8), TOUR)},
+    {"sparse/verify", CASE_SMALL, SPARSE(2, 1, (EXACT(3)), ROUNDS)},
+    {"sparse/first-hidden", CASE_SMALL, SPARSE(2, 1, (EXACT(3), .hides_first = true), ROUNDS)},
+    {"sparse/rotated", CASE_SMALL, SPARSE(2, 1, (.indexer = {4, 128, 4, 6}), TOUR)},
+    {"sparse/other-indexer", CASE_SMALL, SPARSE(1, 1, (.indexer = {3, 72, 5, 4}), TOUR)},
+    {"sparse/dense-first", CASE_SMALL, SPARSE(1, 1, (EXACT(65)), {.prefills = {330, 5}}, {.decodes = 2, .repeats = 1})},
+    {"sparse/short-chunks", CASE_LARGE, SPARSE(8, 2, (EXACT(1)), SHORT_CHUNKS)},
+    {"sparse/tile-edges", CASE_LARGE, SPARSE(16, 1, (.indexer = {8, 128, 2, 9}, .exact_scores = true), TILE_EDGES)},
+    {"sparse/single-tokens", CASE_LARGE, SPARSE(2, 1, (.indexer = {1, 64, 1, 7}, .hides_first = true), TOUR)},
+    {"sparse/whole-pages", CASE_LARGE, SPARSE(2, 1, (.indexer = {2, 128, 64, 2}, .hides_first = true), TILE_EDGES)},
+    {"sparse/snapshot-cuts", CASE_LARGE, SPARSE(12, 1, (EXACT(16)), CUTS)},
+    {"sparse/mixed", CASE_LARGE, SPARSE(24, 2, (EXACT(16)), MIXED)},
+    {"sparse/dirty-pages", CASE_LARGE, SPARSE(4, 1, (EXACT(16)), DIRTY_SLOTS)},
+    {"sparse/fp8-dirty-pages", CASE_LARGE, SPARSE(4, 2, (EXACT(16), IN_FP8), DIRTY_SLOTS)},
+    {"sparse/crowd", CASE_LARGE, SPARSE(4, 2, (EXACT(8)), CROWD)},
+    {"sparse/verify-crowd", CASE_LARGE, SPARSE(4, 2, (EXACT(8)), CROWDED_ROUNDS)},
+    {"sparse/published", CASE_LARGE, SPARSE(24, 2, (EXACT(512)), PAST_BUDGET)},
+    {"sparse/fp8-published", CASE_LARGE, SPARSE(12, 1, (EXACT(512), IN_FP8), PAST_BUDGET)},
+    {"sparse/many-groups", CASE_LARGE, SPARSE(1, 1, (.indexer = {4, 128, 1, 40}, .exact_scores = true), LONG)},
+
     {"sample/1000", CASE_SMALL, check_sample, LOGITS(BELL, 1000, 23, 1)},
     {"sample/20003-tied", CASE_SMALL, check_sample, LOGITS(TIED, 20003, 8, 2)},
     {"sample/1000-not-finite", CASE_SMALL, check_sample, LOGITS(BROKEN, 1000, 12, 1)},
@@ -317,6 +349,16 @@ const struct kernel_case kernel_cases[] = {
     {"attention/fp8-prefill-at-24576", CASE_TIMED, time_attention, FP8_LOAD(1, 24576, 8192)},
     {"attention/fp8-decode-1x32k", CASE_TIMED, time_attention, FP8_LOAD(1, 32768, 0)},
     {"attention/fp8-decode-128x1k", CASE_TIMED, time_attention, FP8_LOAD(128, 1024, 0)},
+    {"sparse/decode-1x2k", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 1, 2000, 0, 0)},
+    {"sparse/decode-1x64k", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 1, 65536, 0, 0)},
+    {"sparse/decode-1x256k", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 1, 262000, 0, 0)},
+    {"sparse/decode-32x1k", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 32, 1024, 0, 0)},
+    {"sparse/decode-32x16k", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 32, 16384, 0, 0)},
+    {"sparse/verify-1x64k", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 1, 65536, 0, 4)},
+    {"sparse/prefill-at-0", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 1, 0, 8192, 0)},
+    {"sparse/prefill-at-57344", CASE_TIMED, time_attention, SPARSE_LOAD(ACTIVATIONS, 1, 57344, 8192, 0)},
+    {"sparse/fp8-decode-1x64k", CASE_TIMED, time_attention, SPARSE_LOAD(FP8, 1, 65536, 0, 0)},
+    {"sparse/fp8-prefill-at-57344", CASE_TIMED, time_attention, SPARSE_LOAD(FP8, 1, 57344, 8192, 0)},
     {"sample/1", CASE_TIMED, time_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 1, 1)},
     {"sample/128", CASE_TIMED, time_sample, LOGITS(BELL, PUBLISHED_VOCAB_SIZE, 128, 1)},
 };

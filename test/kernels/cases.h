@@ -90,7 +90,8 @@ void check_attention(struct stage *stage, const struct kernel_case *self);
 struct mixer_load {
     int streams, context, prefill_rows;
     enum kv_format kv_format;
-    int turns; /* if not 0, the streams verify so many rows each */
+    int turns;   /* if not 0, the streams verify so many rows each */
+    bool sparse; /* attention: that of Flash-Next */
 };
 
 void time_deltanet(struct stage *stage, const struct kernel_case *self);

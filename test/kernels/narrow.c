@@ -6,6 +6,7 @@
 
 #include "engine/base/memory.h"
 #include "kernels/cpu/format.h"
+#include "kernels/fp8.h"
 #include "test/kernels/draft.h"
 
 static void widen(float *to, const void *from, size_t count)
@@ -196,42 +197,71 @@ static int32_t *list_blocks(const struct batch *batch, int *count)
     return blocks;
 }
 
-typedef void attention_op(struct device *device, const struct attention_args *args);
+/* One of the two, by whether there is an indexer. */
+struct attention_op {
+    void (*dense)(struct device *device, const struct attention_args *args);
+    void (*sparse)(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
+};
 
-static void attend_with_wide_pages(struct device *device, const struct attention_args *args, attention_op *op)
+static void move_share(void *wide, void *own, size_t bytes, bool is_bf16, bool to_wide)
+{
+    if (!is_bf16)
+        memcpy(to_wide ? wide : own, to_wide ? own : wide, bytes);
+    else if (to_wide)
+        widen(wide, own, bytes / sizeof(float));
+    else
+        narrow(own, wide, bytes / sizeof(float));
+}
+
+static size_t wide_kv_bytes(const struct attention_args *args)
+{
+    return args->kv_heads * kv_page_bytes(args->batch->kv_format, FORMAT_F32);
+}
+
+/* The CPU's op sees blocks of one layer: its keys and values, then its indexer's keys. */
+static void move_pages(const struct attention_args *args, const struct indexer_args *indexer,
+                       const struct attention_args *wide, const int32_t *blocks, int count, bool to_wide)
+{
+    size_t kv_bytes = wide_kv_bytes(args);
+    for (int i = 0; i < count; i++) {
+        char *copy = (char *)wide->pages + blocks[i] * wide->block_bytes;
+        size_t offset = blocks[i] * args->block_bytes;
+        move_share(copy, (char *)args->pages + offset, kv_bytes, args->batch->kv_format != KV_FP8, to_wide);
+        if (indexer)
+            move_share(copy + kv_bytes, (char *)indexer->pages + offset, wide->block_bytes - kv_bytes, true, to_wide);
+    }
+}
+
+/* The cases give an indexer the last columns of the same input. */
+static void attention(struct device *device, const struct attention_args *args, const struct indexer_args *indexer,
+                      struct attention_op op)
 {
     int count, arena_blocks = 0;
     int32_t *blocks = list_blocks(args->batch, &count);
     for (int i = 0; i < count; i++)
         arena_blocks = blocks[i] >= arena_blocks ? blocks[i] + 1 : arena_blocks;
-    size_t share = (size_t)args->kv_heads * 2 * PAGE_TOKENS * ATTENTION_HEAD_DIM;
-    float *arena = memory_new(arena_blocks * share, sizeof *arena);
-
-    struct attention_args wide = *args;
-    wide.pages = arena;
-    wide.block_bytes = share * sizeof *arena;
-    for (int i = 0; i < count; i++)
-        widen(arena + blocks[i] * share, (char *)args->pages + blocks[i] * args->block_bytes, share);
-    op(device, &wide);
-    for (int i = 0; i < count; i++)
-        narrow((char *)args->pages + blocks[i] * args->block_bytes, arena + blocks[i] * share, share);
-    free(arena);
-    free(blocks);
-}
-
-static void attention(struct device *device, const struct attention_args *args, attention_op *op)
-{
     size_t outputs = (size_t)args->batch->rows * args->query_heads * ATTENTION_HEAD_DIM;
+
     struct attention_args wide = *args;
     wide.in = widened(args->in, (size_t)args->batch->rows * args->in_stride);
     wide.out = widened(args->out, outputs);
-    if (args->batch->kv_format == KV_FP8)
-        op(device, &wide);
-    else
-        attend_with_wide_pages(device, &wide, op);
+    wide.block_bytes = wide_kv_bytes(args) + (indexer ? index_page_bytes(&indexer->shape, FORMAT_F32) : 0);
+    wide.pages = memory_new(arena_blocks, wide.block_bytes);
+    move_pages(args, indexer, &wide, blocks, count, true);
+    if (indexer) {
+        struct indexer_args wide_indexer = *indexer;
+        wide_indexer.in = (const float *)wide.in + ((const uint16_t *)indexer->in - (const uint16_t *)args->in);
+        wide_indexer.pages = (char *)wide.pages + wide_kv_bytes(args);
+        op.sparse(device, &wide, &wide_indexer);
+    } else {
+        op.dense(device, &wide);
+    }
+    move_pages(args, indexer, &wide, blocks, count, false);
     if (args->out)
         put_back(args->out, wide.out, outputs);
     free((void *)wide.in);
+    free(wide.pages);
+    free(blocks);
 }
 
 static void deltanet_prefill(struct device *device, const struct deltanet_args *args)
@@ -259,17 +289,32 @@ static void deltanet_verify(struct device *device, const struct deltanet_args *a
 
 static void attention_store(struct device *device, const struct attention_args *args)
 {
-    attention(device, args, cpu_ops.attention_store);
+    attention(device, args, NULL, (struct attention_op){.dense = cpu_ops.attention_store});
 }
 
 static void attention_prefill(struct device *device, const struct attention_args *args)
 {
-    attention(device, args, cpu_ops.attention_prefill);
+    attention(device, args, NULL, (struct attention_op){.dense = cpu_ops.attention_prefill});
 }
 
 static void attention_decode(struct device *device, const struct attention_args *args)
 {
-    attention(device, args, cpu_ops.attention_decode);
+    attention(device, args, NULL, (struct attention_op){.dense = cpu_ops.attention_decode});
+}
+
+static void sparse_store(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
+{
+    attention(device, args, indexer, (struct attention_op){.sparse = cpu_ops.sparse_store});
+}
+
+static void sparse_prefill(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
+{
+    attention(device, args, indexer, (struct attention_op){.sparse = cpu_ops.sparse_prefill});
+}
+
+static void sparse_decode(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
+{
+    attention(device, args, indexer, (struct attention_op){.sparse = cpu_ops.sparse_decode});
 }
 
 static void pair(struct device *device, const struct pair_args *args)
@@ -305,6 +350,9 @@ struct ops narrow_ops(void)
     ops.attention_decode = attention_decode;
     ops.deltanet_verify = deltanet_verify;
     ops.attention_store = attention_store;
+    ops.sparse_prefill = sparse_prefill;
+    ops.sparse_decode = sparse_decode;
+    ops.sparse_store = sparse_store;
     ops.pair = pair;
     return ops;
 }

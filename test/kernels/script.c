@@ -14,7 +14,6 @@ enum {
     REJECTED_IDS = 500,
     PADDING_ID = -1,
     PARALLEL_ROWS = 256,
-    PUBLISHED_MAX_PAGES = 262144 / PAGE_TOKENS,
 };
 
 /* A chunked DeltaNet prefill rounds about ten intermediate values to BF16, at 0.0017 each. In attention, rounding

@@ -36,6 +36,8 @@ struct script {
     struct move moves[SCRIPT_MAX_MOVES];
     enum kv_format kv_format;
     bool hides_first;
+    struct indexer_shape indexer; /* of sparse attention */
+    bool exact_scores;            /* see indexer.c; a script with verifies needs them */
 };
 
 struct sequence {
@@ -102,6 +104,7 @@ static const float script_epsilon = 1e-6F;
 void deltanet_make_weights(const struct script *script, struct deltanet_weights *weights);
 void deltanet_make_input(const struct script *script, float *row, int sequence, int position);
 int deltanet_in_columns(const struct script *script);
+float rotary_frequency(int pair);
 void attention_make_weights(const struct script *script, struct attention_weights *weights);
 void attention_make_input(const struct script *script, float *row, int sequence, int position);
 /* How many times larger than usual INPUT_UNEVEN makes a value, at most. */

@@ -14,6 +14,7 @@ enum {
     STAGE_MAX_SEGMENTS = 144,
     STAGE_MAX_TILES = STAGE_MAX_ROWS / TILE_ROWS + STAGE_MAX_SEGMENTS,
     PUBLISHED_VOCAB_SIZE = 248320,
+    PUBLISHED_MAX_PAGES = 262144 / PAGE_TOKENS,
 };
 
 #define LENGTH(array) ((int)(sizeof(array) / sizeof(array)[0]))

@@ -5,7 +5,7 @@
 #include "engine/base/memory.h"
 #include "test/kernels/cases.h"
 #include "test/kernels/host.h"
-#include "test/kernels/script.h"
+#include "test/kernels/indexer.h"
 
 enum { TOKENS = 150, MAX_COLUMNS = 4096 };
 
@@ -201,7 +201,13 @@ static void expect_attention_head(const struct script *script, token_rows *outpu
             round_as_fp8(keys[position]);
             round_as_fp8(values[position]);
         }
+        bool chosen[TOKENS];
+        memset(chosen, true, sizeof chosen);
+        if (script->indexer.chosen)
+            indexer_choose(script, chosen, 0, position);
         for (int seen = 0; seen <= position; seen++) {
+            if (!chosen[seen])
+                continue;
             double score = 0;
             for (int i = 0; i < HEAD_DIM; i++)
                 score += query[i] * keys[seen][i];
@@ -212,7 +218,7 @@ static void expect_attention_head(const struct script *script, token_rows *outpu
         }
         for (int i = 0; i < HEAD_DIM; i++)
             expect_near((*outputs)[position][head * HEAD_DIM + i],
-                        out[i] / total * sigmoid(inputs[position][(2 * head + 1) * HEAD_DIM + i]),
+                        (total ? out[i] / total : 0) * sigmoid(inputs[position][(2 * head + 1) * HEAD_DIM + i]),
                         script->pattern == INPUT_UNEVEN ? 1e-5 * uneven_value_size(i) : 1e-5);
     }
 }
@@ -240,4 +246,46 @@ Test(attention, bits_do_not_depend_on_chunks_batches_threads_or_decoding)
 {
     expect_same_bits_however_cut((struct layer){check_attention, {.heads = 6, .shared_heads = 2}});
     expect_same_bits_however_cut((struct layer){check_attention, {.heads = 2, .shared_heads = 1, .kv_format = KV_FP8}});
+}
+
+static const struct script sparse_scripts[] = {
+    {.heads = 4, .shared_heads = 2, .indexer = {4, 128, 4, 5}, .exact_scores = true},
+    {.heads = 1, .shared_heads = 1, .indexer = {4, 128, 4, 20}, .hides_first = true},
+    {.heads = 1, .shared_heads = 1, .indexer = {3, 72, 5, 4}, .pattern = INPUT_UNEVEN, .kv_format = KV_FP8},
+};
+
+Test(sparse_attention, attends_to_the_best_groups_and_among_equals_the_earliest)
+{
+    for (const struct script *script = sparse_scripts; script < sparse_scripts + LENGTH(sparse_scripts); script++) {
+        token_rows *outputs = play((struct layer){check_attention, *script}, 0, PATH_BEST, 1);
+        for (int head = 0; head < script->heads; head++)
+            expect_attention_head(script, outputs, head);
+        free(outputs);
+
+        int ties = 0, doubts = 0;
+        for (int position = 0; position < TOKENS; position++) {
+            ties += indexer_choose(script, NULL, 0, position) == 0;
+            doubts += indexer_is_in_doubt(script, 0, position);
+        }
+        cr_assert(doubts < TOKENS / 3 && (!script->exact_scores || ties > TOKENS / 10), "%d, %d", doubts, ties);
+    }
+}
+
+Test(sparse_attention, bits_do_not_depend_on_chunks_batches_threads_or_decoding)
+{
+    for (int i = 0; i < LENGTH(sparse_scripts); i++)
+        expect_same_bits_however_cut((struct layer){check_attention, sparse_scripts[i]});
+}
+
+Test(sparse_attention, is_dense_until_one_more_group_than_it_chooses_is_whole)
+{
+    enum { CHOSEN = 30, DENSE_TOKENS = 4 * CHOSEN + 3 };
+    struct layer layer = {check_attention, {.heads = 2, .shared_heads = 1, .exact_scores = true}};
+    token_rows *dense = play(layer, 0, PATH_BEST, 1);
+    layer.script.indexer = (struct indexer_shape){4, 128, 4, CHOSEN};
+    token_rows *sparse = play(layer, 0, PATH_BEST, 1);
+    cr_assert_arr_eq(sparse, dense, DENSE_TOKENS * sizeof **dense);
+    cr_assert_arr_neq((*sparse)[DENSE_TOKENS], (*dense)[DENSE_TOKENS], sizeof **dense);
+    free(dense);
+    free(sparse);
 }

@@ -211,3 +211,17 @@ Test(cases, catch_a_draft_that_attends_to_position_zero)
     faulty.attention_decode = attend_to_position_zero;
     expect_run("attention/first-hidden", 0, 2, "in sequence 0");
 }
+
+static void choose_one_group_fewer(struct device *device, const struct attention_args *args,
+                                   const struct indexer_args *indexer)
+{
+    struct indexer_args fewer = *indexer;
+    fewer.shape.chosen--;
+    sound.sparse_decode(device, args, &fewer);
+}
+
+Test(cases, catch_a_missing_group)
+{
+    faulty.sparse_decode = choose_one_group_fewer;
+    expect_run("sparse/rotated,sparse/dense-first", 0, 2, "in sequence 0");
+}

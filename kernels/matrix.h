@@ -23,6 +23,10 @@ enum format {
     FORMAT_K6,
     FORMAT_IQ4,
     FORMAT_MXFP4,
+    FORMAT_INT2,
+    FORMAT_IQ2,
+    FORMAT_IQ3,
+    FORMAT_LAST = FORMAT_IQ3,
 };
 
 /* Of one value that is not quantised. */

@@ -13,12 +13,16 @@
  *   INT5       code * t + m                              F16 t and m                   Q4_1, Q5_0, Q5_1
  *   INT8       signed code * t                           F16 t                         Q8_0
  *   K2         code * s * t - n * m         F16 s and n  4-bit t and m, for each half  Q2_K
- *   K4, K5     the same                     the same     8-bit t and m                 Q4_K, Q5_K, IQ3_S
+ *   K4, K5     the same                     the same     8-bit t and m                 Q4_K, Q5_K
  *   K3, K6     (code - its middle) * s * t  F16 s        signed t, for each half       Q3_K, Q6_K
  *   IQ4        iq4_level() * s * t          FP32 s       F16 t                         IQ4_NL, IQ4_XS
  *   MXFP4      E2M1 * t                                  E8M0 t                        MXFP4
+ *   INT2       (code - 1) * t                            F16 t                         Q2_0
+ *   IQ2        level * s / 8 * (2 * t + 1)  F16 s        4-bit t, for each half        IQ2_XXS, IQ2_XS, IQ2_S
+ *   IQ3        level * s / 2 * (2 * t + 1)  F16 s        4-bit t                       IQ3_XXS, IQ3_S
  *
- * "s and zero" is an FP32 whose low byte is replaced by the zero. NVFP4's row scale is an FP32 in 16 more bytes.
+ * "s and zero" is an FP32 whose low byte is replaced by the zero. NVFP4's row scale is an FP32 in 16 more bytes. The
+ * levels of IQ2 and IQ3 come from a table: codebook.h says what their planes and the rest of their entries hold.
  *
  * Codes of 8 bits are in order. Others are cut into a low plane of 4 or 2 bits and a high one of the rest, which follow
  * each other in a step. In the plane of 4, an octet is a word with the even columns in its low half, so that one shift
@@ -67,7 +71,10 @@ enum {
     X(FORMAT_K5, 5, 32, 4, 2)                                                                                          \
     X(FORMAT_K6, 6, 16, 4, 2)                                                                                          \
     X(FORMAT_IQ4, 4, 32, 4, 2)                                                                                         \
-    X(FORMAT_MXFP4, 4, 32, 0, 1)
+    X(FORMAT_MXFP4, 4, 32, 0, 1)                                                                                       \
+    X(FORMAT_INT2, 2, 32, 0, 2)                                                                                        \
+    X(FORMAT_IQ2, 2, 16, 4, 2)                                                                                         \
+    X(FORMAT_IQ3, 3, 32, 4, 2)
 
 struct quantised_layout {
     int bits, group, shared_bytes, own_bytes;
@@ -118,6 +125,11 @@ FORMAT_FACT bool quantised_has_minimum(enum format format)
     return format == FORMAT_INT5 || format == FORMAT_K2 || format == FORMAT_K4 || format == FORMAT_K5;
 }
 
+FORMAT_FACT bool quantised_has_codebook(enum format format)
+{
+    return format == FORMAT_IQ2 || format == FORMAT_IQ3;
+}
+
 FORMAT_FACT int quantised_entry_bytes(enum format format)
 {
     return quantised_layout_of(format).shared_bytes + STEP_RUNS * quantised_layout_of(format).own_bytes;
@@ -156,6 +168,12 @@ FORMAT_FACT int plane_offset(int bits, unsigned column)
 FORMAT_FACT int plane_shift(int bits, int run, int i)
 {
     return i % 2 * 16 + i / 4 * 8 + (2 * run + i / 2 % 2) * bits % 8;
+}
+
+/* In a format with a codebook, an octet has whole bytes of the word instead, which start here. */
+FORMAT_FACT int codebook_shift(int bits, int run)
+{
+    return run * bits % 4 * 8;
 }
 
 /* Where in its row the codes of a column's step are. */
@@ -371,6 +389,15 @@ FORMAT_RULE struct group_scales quantised_scales(enum format format, struct run_
         scales.outer = float_from_bits(entry.shared);
         scales.inner = f16_to_float((uint16_t)own);
         break;
+    case FORMAT_INT2:
+        scales.zero = 1;
+        scales.inner = f16_to_float((uint16_t)own);
+        break;
+    case FORMAT_IQ2:
+    case FORMAT_IQ3:
+        scales.outer = f16_to_float((uint16_t)entry.shared) * (format == FORMAT_IQ2 ? 0.125F : 0.5F);
+        scales.inner = (float)(2 * (own >> (format == FORMAT_IQ2 ? 4 * quantised_half_of(column) : 0) & 0xf) + 1);
+        break;
     default:
         scales.inner = own ? float_from_bits(own << 23) : 0x1p-127F;
     }
@@ -388,7 +415,7 @@ FORMAT_RULE uint32_t quantised_four_codes(enum format format, uint32_t low, uint
 
 /* A run as a file describes it, whatever the file's own packing. */
 struct plain_run {
-    uint8_t codes[QUANTISED_RUN_COLUMNS];
+    uint8_t codes[QUANTISED_RUN_COLUMNS]; /* with a codebook, each eight start with their octet's two or three bytes */
     struct run_entry entry;
 };
 

@@ -61,6 +61,14 @@ EVERYWHERE struct run_entry quantised_seeded_entry(enum format format, uint64_t 
     case FORMAT_MXFP4:
         entry.own = seeded_e8m0(bound / 5, uniform);
         break;
+    case FORMAT_INT2:
+        entry.own = seeded_f16(0.47F * bound * spread) | ((uint32_t)bits & f16_sign);
+        break;
+    case FORMAT_IQ2:
+    case FORMAT_IQ3:
+        entry.shared = seeded_f16(bound / (format == FORMAT_IQ2 ? 85.0F : 212.0F));
+        entry.own = 0x66 + ((uint32_t)bits & 0xff33);
+        break;
     default:
         entry = seeded_k_entry(format, bits, level);
     }

@@ -1,4 +1,5 @@
 /* Packs rows into the quantised formats, and decodes them in plain C. Any thread. */
+#include "kernels/codebook.h"
 #include "kernels/cpu/format.h"
 
 enum { E4M3_SIGN = 0x80, E4M3_NAN = 0x7f, HEADROOM = 512 /* above any level */ };
@@ -21,6 +22,12 @@ FORMAT_RULE bool pack_octet(char *row, enum format format, int column, const uin
     int low_bits = quantised_low_bits(format), high_bits = quantised_high_bits(format), run = quantised_run_of(column);
     uint64_t codes;
     memcpy(&codes, from, sizeof codes);
+    if (quantised_has_codebook(format)) {
+        memcpy(row + quantised_codes_offset(format, column) + codebook_shift(low_bits, run) / 8, from, low_bits);
+        if (high_bits)
+            row[quantised_high_offset(format, column) + codebook_shift(high_bits, run) / 8] = (char)from[low_bits];
+        return true;
+    }
     if (low_bits == 8) {
         memcpy(row + quantised_codes_offset(format, column), &codes, sizeof codes);
         return format != FORMAT_FP8 || !(((codes & E4M3_NAN * EACH_BYTE) + EACH_BYTE) & E4M3_SIGN * EACH_BYTE);
@@ -125,14 +132,30 @@ FORMAT_RULE void widen_octet(float *out, const uint8_t *row, enum format format,
     }
 }
 
+FORMAT_RULE void look_up_octet(float *out, const uint8_t *row, enum format format, int column, float scale)
+{
+    uint32_t high = quantised_high_bits(format) ? quantised_word(row, quantised_high_offset(format, column)) : 0;
+    struct signed_octet octet = codebook_octet(format, quantised_word(row, quantised_codes_offset(format, column)),
+                                               high, quantised_run_entry(row, format, column), column);
+    for (int i = 0; i < OCTET; i++) {
+        float weight = (float)(octet.magnitudes[i / 4] >> i % 4 * 8 & 0xff) * scale;
+        out[i] = float_from_bits(float_to_bits(weight) ^ octet.signs >> i << 31);
+    }
+}
+
 FORMAT_RULE void widen(float *restrict out, const uint8_t *row, enum format format, int columns)
 {
     float row_scale = quantised_row_scale(row, format, columns);
     for (int column = 0; column < columns; column += 2 * OCTET) {
         struct group_scales scales = quantised_scales(format, quantised_run_entry(row, format, column), column);
         float scale = scales.outer * scales.inner * row_scale, minimum = scales.outer_minimum * scales.inner_minimum;
-        widen_octet(out + column, row, format, column, scales.zero, scale, minimum);
-        widen_octet(out + column + OCTET, row, format, column + OCTET, scales.zero, scale, minimum);
+        if (quantised_has_codebook(format)) {
+            look_up_octet(out + column, row, format, column, scale);
+            look_up_octet(out + column + OCTET, row, format, column + OCTET, scale);
+        } else {
+            widen_octet(out + column, row, format, column, scales.zero, scale, minimum);
+            widen_octet(out + column + OCTET, row, format, column + OCTET, scales.zero, scale, minimum);
+        }
     }
 }
 

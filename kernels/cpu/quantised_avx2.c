@@ -8,8 +8,8 @@
 
 #include <sys/param.h>
 
+#include "kernels/codebook.h"
 #include "kernels/cpu/vector_x86.h"
-#include "kernels/quantised.h"
 
 /* Inlined where its format is a constant. */
 #define SPECIALISED AVX2 static inline __attribute__((always_inline))
@@ -27,9 +27,14 @@ SPECIALISED bool is_e2m1(enum format format)
     return format == FORMAT_NVFP4 || format == FORMAT_MXFP4;
 }
 
+SPECIALISED bool has_level_bytes(enum format format)
+{
+    return quantised_bits(format) == 8 || quantised_has_codebook(format);
+}
+
 /* A step of one row. A weight is level * scale + offset, with those of its half of a run. */
 struct step {
-    const char *codes;
+    const char *codes, *entry;
     float scales[STEP_HALVES], offsets[STEP_HALVES];
 };
 
@@ -56,12 +61,12 @@ SPECIALISED void read_k_scales(struct step *step, const char *entry, enum format
 SPECIALISED void read_step(struct step *step, const char *row, enum format format, int columns, int column)
 {
     step->codes = row + quantised_step_offset(format, column);
+    const char *entry = step->entry = row + quantised_scale_offset(format, column);
     if (format >= FORMAT_K2 && format <= FORMAT_K6) {
-        read_k_scales(step, row + quantised_scale_offset(format, column), format);
+        read_k_scales(step, entry, format);
         return;
     }
     float row_scale = quantised_row_scale(row, format, columns);
-    const char *entry = row + quantised_scale_offset(format, column);
 #pragma GCC unroll 8
     for (int first = 0; first < QUANTISED_STEP_COLUMNS; first += quantised_group(format)) {
         struct group_scales scales = quantised_scales(format, quantised_run_entry(entry, format, first), first);
@@ -81,11 +86,11 @@ SPECIALISED __m256i read_plane(const char *plane, int bits, unsigned run)
     return _mm256_srlv_epi32(_mm256_broadcastsi128_si256(words), shifts) & _mm256_set1_epi8((char)((1 << bits) - 1));
 }
 
-/* Unless the codes are bytes already. */
+/* Unless the levels come as bytes already. */
 SPECIALISED __m256i read_run(const struct step *step, enum format format, unsigned run)
 {
     int low_bits = quantised_low_bits(format), high_bits = quantised_high_bits(format);
-    if (low_bits == 8)
+    if (has_level_bytes(format))
         return _mm256_setzero_si256();
     __m256i codes = read_plane(step->codes, low_bits, run);
     if (high_bits)
@@ -110,10 +115,25 @@ SPECIALISED __m256 read_bytes(const char *codes, enum format format)
     return _mm256_cvtph_ps(halves) * 256;
 }
 
+/* `column` counts from the step's first. */
+SPECIALISED __m256 look_up_levels(const struct step *step, enum format format, int column)
+{
+    const char *high_plane = step->codes + QUANTISED_STEP_COLUMNS / OCTET * 2;
+    struct signed_octet octet =
+        codebook_octet(format, quantised_word(step->codes, plane_offset(2, column)),
+                       format == FORMAT_IQ3 ? quantised_word(high_plane, plane_offset(1, column)) : 0,
+                       quantised_run_entry(step->entry, format, column), column);
+    __m128i bytes = _mm_cvtsi64_si128((int64_t)(octet.magnitudes[0] | (uint64_t)octet.magnitudes[1] << 32));
+    __m256i signs =
+        _mm256_sllv_epi32(_mm256_set1_epi32((int)octet.signs), _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24));
+    return _mm256_xor_ps(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)),
+                         _mm256_castsi256_ps(signs & _mm256_set1_epi32(INT32_MIN)));
+}
+
 /* From the order of the columns to that of octet_weights(), or back. */
 SPECIALISED __m256 swap_middle_pairs(__m256 octet, enum format format)
 {
-    return quantised_bits(format) == 8
+    return has_level_bytes(format)
                ? octet
                : _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(octet), _MM_SHUFFLE(3, 1, 2, 0)));
 }
@@ -122,6 +142,8 @@ SPECIALISED __m256 octet_weights(const struct step *step, enum format format, __
 {
     int group = quantised_group(format), low = (int)0x80808000 + 4 * octet; /* the other three bytes are zeros */
     unsigned half = group > QUANTISED_RUN_COLUMNS ? 0 : 2 * run + (group == HALF_RUN ? octet / 2 : 0);
+    if (quantised_has_codebook(format))
+        return look_up_levels(step, format, (int)run * QUANTISED_RUN_COLUMNS + octet * OCTET) * step->scales[half];
     __m256i choice = _mm256_setr_epi32(low, low + 2, low + 1, low + 3, low, low + 2, low + 1, low + 3);
     __m256 levels = quantised_bits(format) == 8
                         ? read_bytes(step->codes + run * QUANTISED_RUN_COLUMNS + octet * OCTET, format)

@@ -29,18 +29,20 @@ void plain_row_random(struct plain_values *row, enum format format, int columns,
     }
 }
 
-/* For the formats that only GGUF has: any code, and scales and minimums of every size and sign. */
+/* For the formats that only GGUF has: any code, and scales and minimums of every size and sign. With the sign of a
+ * step's scale goes the half of its codebook. */
 static void runs_random(struct plain_run *runs, enum format format, int columns, uint64_t seed)
 {
-    const uint32_t signs = format == FORMAT_IQ4 ? 0x80000000 : 0x80008000;
+    const uint32_t signs = format == FORMAT_IQ4 ? 0x80000000 : quantised_has_codebook(format) ? 0x18000 : 0x80008000;
+    const uint32_t code_mask = quantised_has_codebook(format) ? 0xff : (1U << quantised_bits(format)) - 1;
     for (int i = 0; i < columns / QUANTISED_RUN_COLUMNS; i++) {
         uint64_t bits = noise_bits(~seed, i);
         for (int j = 0; j < QUANTISED_RUN_COLUMNS; j++)
-            runs[i].codes[j] = noise_bits(bits, j / OCTET) >> j % OCTET * 8 & ((1U << quantised_bits(format)) - 1);
+            runs[i].codes[j] = noise_bits(bits, j / OCTET) >> j % OCTET * 8 & code_mask;
         float bound = (0.25F + noise_uniform(seed, i / STEP_RUNS)) / sqrtf((float)columns);
         runs[i].entry = quantised_seeded_entry(format, bits, format == FORMAT_K6 ? bound / 2 : bound);
         runs[i].entry.shared ^= noise_bits(seed, i / STEP_RUNS) & 1 ? signs : 0;
-        if (format >= FORMAT_K2 && format <= FORMAT_K6)
+        if ((format >= FORMAT_K2 && format <= FORMAT_K6) || quantised_has_codebook(format))
             runs[i].entry.own = bits & (format == FORMAT_K4 || format == FORMAT_K5 ? 0x3f3f : 0xffff);
         else if (format != FORMAT_MXFP4)
             runs[i].entry.own ^= bits >> 40 & 1 ? 0x80008000 : 0;

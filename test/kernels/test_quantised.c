@@ -111,7 +111,7 @@ static void check_linear_bits(struct stage *stage, enum format gates, enum forma
 Test(quantised, linear_gives_the_bits_that_the_decoded_matrix_does)
 {
     for (enum vector_path path = 0; path < PATHS; path++) {
-        for (enum format format = FORMAT_FP8; format <= FORMAT_MXFP4; format++) {
+        for (enum format format = FORMAT_FP8; format <= FORMAT_LAST; format++) {
             struct stage stage;
             host_open(&stage, path);
             check_linear_bits(&stage, format, FORMAT_K4, 1);
@@ -133,7 +133,7 @@ Test(quantised, seeded_weights_spread_like_uniform_ones_and_a_slice_holds_what_t
     enum { FIRST_ROW = 7, FIRST_COLUMN = 384, WIDTH = 640, FIRST = FIRST_ROW * COLUMNS + FIRST_COLUMN };
     struct stage stage;
     host_open(&stage, PATH_BEST);
-    for (enum format format = FORMAT_FP8; format <= FORMAT_MXFP4; format++) {
+    for (enum format format = FORMAT_FP8; format <= FORMAT_LAST; format++) {
         const float *whole = seeded(&stage, format, ROWS, (struct noise_window){1, -3, 3, 0, COLUMNS, 0});
         const float *slice =
             seeded(&stage, format, ROWS - FIRST_ROW, (struct noise_window){1, -3, 3, FIRST, WIDTH, COLUMNS - WIDTH});

@@ -137,6 +137,10 @@ static bool count_decode_bytes(const struct trial *trial, enum kv_format kv_form
                          DELTANET_HEAD_DIM * DELTANET_HEAD_DIM;
     limit->kv_token_bytes = kv_page_bytes(kv_format, ops->activation_format) / PAGE_TOKENS * config->kv_heads *
                             config_count_layers(config, LAYER_ATTENTION);
+    const struct indexer_shape *indexer = &config->indexer;
+    limit->attended_tokens = indexer->chosen * indexer->group_tokens;
+    limit->index_token_bytes = format_bytes(ops->activation_format) * indexer->dim *
+                               config_count_layers(config, LAYER_ATTENTION) / MAX(indexer->group_tokens, 1);
     return true;
 }
 
@@ -155,21 +159,31 @@ bool limits_measure_decode(struct decode_limit *limit, const struct engine_optio
 double limits_decode_rate(const struct decode_limit *limit, int streams, double mean_context, double mean_experts)
 {
     double weight_bytes = (double)limit->weight_bytes + mean_experts * (double)limit->expert_bytes;
-    double stream_bytes = (double)limit->state_bytes + mean_context * (double)limit->kv_token_bytes;
+    double attended = limit->attended_tokens ? fmin(mean_context, limit->attended_tokens) : mean_context;
+    double stream_bytes = (double)limit->state_bytes + attended * (double)limit->kv_token_bytes +
+                          mean_context * (double)limit->index_token_bytes;
     return streams * limit->read_rate / (weight_bytes + streams * stream_bytes);
 }
 
-static void enqueue_matmul(const struct trial *trial, const struct projection *projection)
+static void enqueue_matmul(const struct trial *trial, const struct matrix *matrix)
 {
     struct linear_args args = {
         .out = trial->out,
-        .out_stride = padded_stride(projection->matrix.rows),
+        .out_stride = padded_stride(matrix->rows),
         .in = trial->in,
         .rows = trial->tokens,
-        .weight = &projection->matrix,
+        .weight = matrix,
         .fp8_input = trial->fp8_input,
     };
     trial->backend.ops->linear(trial->backend.device, &args);
+}
+
+static void enqueue_connection(const struct trial *trial, const struct connection *connection)
+{
+    if (!trial->config.streams)
+        return;
+    enqueue_matmul(trial, &connection->down);
+    enqueue_matmul(trial, &connection->up);
 }
 
 static void enqueue_layers(const struct trial *trial)
@@ -177,10 +191,12 @@ static void enqueue_layers(const struct trial *trial)
     for (int i = 0; i < trial->config.layer_count; i++) {
         const struct layer *layer = &trial->weights.layers[i];
         bool attends = layer->kind == LAYER_ATTENTION;
-        enqueue_matmul(trial, attends ? &layer->attention.in_proj : &layer->deltanet.in_proj);
-        enqueue_matmul(trial, attends ? &layer->attention.out_proj : &layer->deltanet.out_proj);
-        enqueue_matmul(trial, &layer->ffn.gate_up);
-        enqueue_matmul(trial, &layer->ffn.down);
+        enqueue_matmul(trial, attends ? &layer->attention.in_proj.matrix : &layer->deltanet.in_proj.matrix);
+        enqueue_matmul(trial, attends ? &layer->attention.out_proj.matrix : &layer->deltanet.out_proj.matrix);
+        enqueue_matmul(trial, &layer->ffn.gate_up.matrix);
+        enqueue_matmul(trial, &layer->ffn.down.matrix);
+        enqueue_connection(trial, &layer->to_mixer);
+        enqueue_connection(trial, &layer->to_ffn);
     }
 }
 
@@ -188,7 +204,8 @@ static void enqueue_layers(const struct trial *trial)
 static int widest_side(const struct config *config)
 {
     int mixer = MAX(config_deltanet_inputs(config), config_attention_inputs(config));
-    return padded_stride(MAX(mixer, MAX(2 * config->ffn, config->hidden)));
+    return padded_stride(
+        MAX(MAX(mixer, 2 * config->ffn), MAX(config_state_width(config), config->stream_rank + config->streams)));
 }
 
 static void make_dense(struct config *config)

@@ -12,9 +12,11 @@ struct decode_limit {
     double read_rate;          /* bytes a second */
     size_t weight_bytes;       /* less the routed experts */
     int layers, experts;
-    size_t expert_bytes;   /* of one expert in every layer */
-    size_t state_bytes;    /* of one stream */
-    size_t kv_token_bytes; /* of one token */
+    size_t expert_bytes;      /* of one expert in every layer */
+    size_t state_bytes;       /* of one stream */
+    size_t kv_token_bytes;    /* of one token */
+    int attended_tokens;      /* at most, if attention is sparse; else 0 */
+    size_t index_token_bytes; /* one token's share of the keys that an indexer scores */
 };
 
 bool limits_measure_decode(struct decode_limit *limit, const struct engine_options *options, struct error *err);

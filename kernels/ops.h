@@ -194,7 +194,7 @@ struct mixture_args {
     void *out;      /* [rows, hidden]; it may be `in` */
     const void *in; /* [rows, hidden] */
     int rows;
-    struct residual_norm norm; /* never absent */
+    struct residual_norm norm; /* without one, the rows are used as they are */
     const struct mixture *weights;
     uint32_t *tally; /* grows by the number of distinct experts that were chosen */
 };
@@ -349,6 +349,9 @@ struct graph;
 struct round_args; /* these three are in speculation.h */
 struct accept_args;
 struct pair_args;
+struct blend_args; /* these two in streams.h */
+struct stream_pair_args;
+struct ngram_args; /* in ngram.h */
 
 struct ops {
     const char *name;
@@ -375,7 +378,8 @@ struct ops {
     /* Aligned to 256 bytes, with any content; NULL when there is no room. */
     void *(*allocate)(struct device *device, size_t bytes);
     void (*release)(struct device *device, void *memory);
-    /* Host memory that copies to and from without waiting. It belongs to a copy until a later fence is reached. */
+    /* Host memory that copies to and from without waiting, and that ops can read. It belongs to a copy until a later
+     * fence is reached. */
     void *(*allocate_staging)(struct device *device, size_t bytes);
     void (*release_staging)(struct device *device, void *memory);
     /* With other host memory than staging, these two are finished with it when they return. */
@@ -420,12 +424,20 @@ struct ops {
                           int count);
     void (*deltanet_restore)(struct device *device, const struct deltanet_args *args, const struct state_copy *copies,
                              int count);
+    /* Likewise a save or a restore, of the n-gram embedding's records. */
+    void (*ngram_copy)(struct device *device, const struct ngram_args *args, const struct state_copy *copies, int count,
+                       bool restores);
     /* out[row] = table[tokens[row] - first_token], as activations; zero for a token that the table does not hold,
      * and for NO_TOKEN. */
     void (*embed)(struct device *device, void *out, const struct matrix *table, int first_token,
                   const struct batch *batch);
     void (*linear)(struct device *device, const struct linear_args *args);
     void (*mixture)(struct device *device, const struct mixture_args *args);
+    void (*blend)(struct device *device, const struct blend_args *args);
+    /* The first writes `embedded`. The second writes `sum`, and the records of the slots and of the tiles' snapshots.
+     */
+    void (*ngram_embed)(struct device *device, const struct ngram_args *args);
+    void (*ngram_add)(struct device *device, const struct ngram_args *args);
     /* Each of these four computes the rows of its own kind of segment. A slot's prefills come before its decodes. */
     void (*deltanet_prefill)(struct device *device, const struct deltanet_args *args);
     void (*deltanet_decode)(struct device *device, const struct deltanet_args *args);
@@ -442,6 +454,7 @@ struct ops {
     void (*sparse_decode)(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
     void (*sparse_store)(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
     void (*pair)(struct device *device, const struct pair_args *args);
+    void (*pair_streams)(struct device *device, const struct stream_pair_args *args);
     void (*accept)(struct device *device, const struct accept_args *args);
     void (*select)(struct device *device, const struct select_args *args);
     void (*sample)(struct device *device, const struct sample_args *args);

@@ -72,10 +72,12 @@ static struct memory_plan draft(const struct plan_request *request, int slots, i
         .context_len = context_len,
         .capacity = capacity_for(request, slots, rows, context_len),
         .weight_bytes = request->weight_bytes,
+        .table = request->table,
     };
     plan.workload = config_workload(config, rows);
     plan.workload.segments = step_most_draws(&plan.capacity.limits);
     plan.workload.tiles = step_count_most(&plan.capacity.limits).tiles;
+    plan.workload.max_pages = plan.capacity.max_pages;
     plan.workload.kv_format = plan.capacity.kv_format;
     plan.workload.fp8_input &= !request->options->no_fp8_activations;
     plan.workload.logit_rows = plan.capacity.logit_rows;
@@ -99,7 +101,7 @@ static size_t least_cache_bytes(const struct memory_plan *plan)
 
 static size_t usable_bytes(const struct plan_request *request)
 {
-    return less(request->free_bytes, ROUNDING_BYTES);
+    return less(request->free_bytes, ROUNDING_BYTES + (request->on_host ? request->table.copied_bytes : 0));
 }
 
 /* The most that the cache could be given. */
@@ -235,7 +237,8 @@ static bool plan_host_tier(struct memory_plan *plan, const struct plan_request *
         return true;
     size_t planned = plan->weight_bytes + working_bytes(plan) + plan->state_bytes + plan->blocks * plan->block_bytes;
     size_t ranks = plan->capacity.ranks;
-    size_t available = ranks * less(request->host_bytes, request->on_host ? planned : 0);
+    size_t available =
+        ranks * less(request->host_bytes, request->table.copied_bytes + (request->on_host ? planned : 0));
     if (options->host_tier_bytes > available)
         return error_set(
             err, ERROR_INVALID,
@@ -252,6 +255,11 @@ bool memory_plan_make(struct memory_plan *plan, const struct plan_request *reque
     const struct engine_options *options = request->options;
     if (!check_options(options, request->config, err))
         return false;
+    if (request->table.copied_bytes > request->host_bytes)
+        return error_set(err, ERROR_INVALID,
+                         "the n-gram table needs %.2f GiB of host memory for each rank, and %.2f are available; free "
+                         "some, or use a checkpoint whose table is quantised",
+                         gibibytes(request->table.copied_bytes), gibibytes(request->host_bytes));
     int wanted = options->max_model_len ? options->max_model_len : request->config->max_positions;
     struct memory_plan full = draft_from_options(request, wanted);
     if (!holds_a_sequence(request, &full))
@@ -287,6 +295,16 @@ bool memory_plan_follow(struct memory_plan *plan, const struct plan_request *req
     return true;
 }
 
+static size_t table_bytes_of(const struct memory_plan *plan)
+{
+    return plan->table.copied_bytes + plan->table.mapped_bytes;
+}
+
+static const char *table_place(const struct memory_plan *plan)
+{
+    return plan->table.mapped_bytes ? "mapped from its files" : "in host memory";
+}
+
 void memory_plan_log(const struct memory_plan *plan)
 {
     if (plan->capacity.ranks > 1)
@@ -297,6 +315,8 @@ void memory_plan_log(const struct memory_plan *plan)
     log_info("cache: %.2f GiB of states for %d sequences, %.2f of KV pages for %zu tokens, %.2f more on the host",
              gibibytes(plan->state_bytes), plan->slots, gibibytes(plan->blocks * plan->block_bytes),
              (size_t)plan->blocks * PAGE_TOKENS, gibibytes(plan->host_blocks * plan->block_bytes));
+    if (table_bytes_of(plan))
+        log_info("n-gram table: %.2f GiB %s", gibibytes(table_bytes_of(plan)), table_place(plan));
     if (plan->context_len < plan->wanted_context_len)
         log_warning("the context is lowered from %d to %d tokens, which is all that the cache holds; a larger cache or "
                     "a lower --max-num-seqs raises it",
@@ -325,6 +345,8 @@ static void describe_memory(const struct memory_plan *plan, struct buffer *repor
         buffer_printf(report, ", and a snapshot takes %d", snapshot_blocks);
     buffer_printf(report, "\nHost tier    %8.2f GiB  in %d blocks, taken as it fills\n",
                   gibibytes(plan->host_blocks * plan->block_bytes), plan->host_blocks);
+    if (table_bytes_of(plan))
+        buffer_printf(report, "N-gram table %8.2f GiB  %s\n", gibibytes(table_bytes_of(plan)), table_place(plan));
 }
 
 void memory_plan_describe(const struct memory_plan *plan, struct buffer *report)

@@ -5,10 +5,16 @@
 #include "engine/engine.h"
 #include "engine/model/buffers.h"
 
+/* A rank's rows of the n-gram table, which are on the host. Mapped ones take only what memory is spare. */
+struct table_size {
+    size_t copied_bytes, mapped_bytes;
+};
+
 struct plan_request {
     const struct config *config; /* this rank's share */
     const struct engine_options *options;
     size_t weight_bytes;
+    struct table_size table;
     int drafts; /* the most in a round */
 
     bool on_host;
@@ -31,6 +37,7 @@ struct memory_plan {
     size_t weight_bytes, buffer_bytes, workspace_bytes;
     size_t state_bytes; /* of all slots */
     size_t block_bytes; /* of one */
+    struct table_size table;
 };
 
 /* A refusal names settings that work, if there are any. */

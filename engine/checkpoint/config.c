@@ -8,11 +8,9 @@
 #include "engine/base/json.h"
 #include "engine/base/memory.h"
 #include "engine/checkpoint/check.h"
+#include "engine/checkpoint/config_keys.h"
 #include "engine/checkpoint/folder.h"
 #include "engine/checkpoint/quantization.h"
-
-/* Far above any real model, and low enough that no size computed from them overflows. */
-enum { MAX_WIDTH = 1 << 16, MAX_FFN = 1 << 18, MAX_VOCAB = 1 << 22, MAX_HEADS = 512, MAX_POSITIONS = 1 << 24 };
 
 /* What transformers assumes where a key is absent. */
 enum { DEFAULT_ATTENTION_INTERVAL = 4 };
@@ -24,11 +22,6 @@ static bool is_text(const cJSON *node, const char *text)
     return cJSON_IsString(node) && strcmp(node->valuestring, text) == 0;
 }
 
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 /* A member of `first`, or else of `second`. */
 static const cJSON *get_either(const cJSON *first, const cJSON *second, const char *key)
 {
@@ -36,7 +29,7 @@ static const cJSON *get_either(const cJSON *first, const cJSON *second, const ch
     return node ? node : json_get(second, key);
 }
 
-static bool read_count(const cJSON *object, const char *key, int most, int *count, struct error *err)
+bool config_read_count(const cJSON *object, const char *key, int most, int *count, struct error *err)
 {
     const cJSON *node = json_get(object, key);
     int64_t value = 0;
@@ -48,10 +41,16 @@ static bool read_count(const cJSON *object, const char *key, int most, int *coun
     return true;
 }
 
+static bool has_parts(const cJSON *root)
+{
+    const cJSON *type = json_get(root, "model_type");
+    return is_text(type, "qwen4_exp") || is_text(type, "qwen4_exp_text");
+}
+
 static bool is_mixture(const cJSON *root)
 {
     const cJSON *type = json_get(root, "model_type");
-    return is_text(type, "qwen3_5_moe") || is_text(type, "qwen3_5_moe_text");
+    return is_text(type, "qwen3_5_moe") || is_text(type, "qwen3_5_moe_text") || has_parts(root);
 }
 
 static bool check_family(const cJSON *root, struct error *err)
@@ -59,11 +58,10 @@ static bool check_family(const cJSON *root, struct error *err)
     const char *type = json_get_string(root, "model_type");
     if (!type)
         return error_set(err, ERROR_INVALID, "model_type is missing");
-    if (starts_with(type, "qwen4_exp") || starts_with(type, "qwen3_8_flash_next"))
-        return error_set(err, ERROR_UNSUPPORTED, "model_type '%s' (Qwen3.8-Flash-Next) is not supported yet", type);
     if (strcmp(type, "qwen3_5") != 0 && strcmp(type, "qwen3_5_text") != 0 && !is_mixture(root))
         return error_set(err, ERROR_UNSUPPORTED,
-                         "model_type '%s' is another family; deltad runs Qwen3.5, 3.6 and 3.8 (qwen3_5)", type);
+                         "model_type '%s' is another family; deltad runs Qwen3.5, 3.6 and 3.8 (qwen3_5, qwen4_exp)",
+                         type);
     return true;
 }
 
@@ -81,7 +79,7 @@ static bool check_head_sizes(const cJSON *text, struct error *err)
     };
     for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++) {
         int size = 0;
-        if (!read_count(text, fixed[i].key, MAX_WIDTH, &size, err))
+        if (!config_read_count(text, fixed[i].key, MAX_WIDTH, &size, err))
             return false;
         if (size != fixed[i].size)
             return error_set(err, ERROR_UNSUPPORTED, "%s is %d, and only %d is supported", fixed[i].key, size,
@@ -105,37 +103,37 @@ static bool check_variants(const cJSON *text, struct error *err)
 
 static bool read_sizes(struct config *config, const cJSON *text, struct error *err)
 {
-    return read_count(text, "num_hidden_layers", CONFIG_MAX_LAYERS, &config->layer_count, err) &&
-           read_count(text, "vocab_size", MAX_VOCAB, &config->vocab_size, err) &&
-           read_count(text, "max_position_embeddings", MAX_POSITIONS, &config->max_positions, err) &&
-           read_count(text, "num_attention_heads", MAX_HEADS, &config->query_heads, err) &&
-           read_count(text, "num_key_value_heads", MAX_HEADS, &config->kv_heads, err) &&
-           read_count(text, "linear_num_key_heads", MAX_HEADS, &config->key_heads, err) &&
-           read_count(text, "linear_num_value_heads", MAX_HEADS, &config->value_heads, err);
+    return config_read_count(text, "num_hidden_layers", CONFIG_MAX_LAYERS, &config->layer_count, err) &&
+           config_read_count(text, "vocab_size", MAX_VOCAB, &config->vocab_size, err) &&
+           config_read_count(text, "max_position_embeddings", MAX_POSITIONS, &config->max_positions, err) &&
+           config_read_count(text, "num_attention_heads", MAX_HEADS, &config->query_heads, err) &&
+           config_read_count(text, "num_key_value_heads", MAX_HEADS, &config->kv_heads, err) &&
+           config_read_count(text, "linear_num_key_heads", MAX_HEADS, &config->key_heads, err) &&
+           config_read_count(text, "linear_num_value_heads", MAX_HEADS, &config->value_heads, err);
 }
 
-static bool read_multiple(const cJSON *text, const char *key, int most, int multiple, int *width, struct error *err)
+bool config_read_multiple(const cJSON *object, const char *key, int most, int multiple, int *width, struct error *err)
 {
-    return read_count(text, key, most, width, err) &&
+    return config_read_count(object, key, most, width, err) &&
            (*width % multiple == 0 ||
             error_set(err, ERROR_UNSUPPORTED, "%s (%d) must be a multiple of %d", key, *width, multiple));
 }
 
 static bool read_dense(struct config *config, const cJSON *text, struct error *err)
 {
-    return read_multiple(text, "hidden_size", MAX_WIDTH, CONFIG_WIDTH_MULTIPLE, &config->hidden, err) &&
-           read_multiple(text, "intermediate_size", MAX_FFN, CONFIG_WIDTH_MULTIPLE, &config->ffn, err);
+    return config_read_multiple(text, "hidden_size", MAX_WIDTH, CONFIG_WIDTH_MULTIPLE, &config->hidden, err) &&
+           config_read_multiple(text, "intermediate_size", MAX_FFN, CONFIG_WIDTH_MULTIPLE, &config->ffn, err);
 }
 
 static bool read_mixture(struct config *config, const cJSON *text, struct error *err)
 {
     int shared = 0;
-    if (!read_multiple(text, "hidden_size", MAX_WIDTH, 2 * CONFIG_WIDTH_MULTIPLE, &config->hidden, err) ||
-        !read_multiple(text, "moe_intermediate_size", MAX_WIDTH, CONFIG_WIDTH_MULTIPLE, &config->ffn, err) ||
-        !read_count(text, "shared_expert_intermediate_size", MAX_WIDTH, &shared, err) ||
-        !read_count(text, "num_experts", MAX_EXPERTS, &config->experts, err) ||
-        !read_count(text, "num_experts_per_tok", MIN(config->experts, MAX_CHOSEN_EXPERTS), &config->chosen_experts,
-                    err))
+    if (!config_read_multiple(text, "hidden_size", MAX_WIDTH, 2 * CONFIG_WIDTH_MULTIPLE, &config->hidden, err) ||
+        !config_read_multiple(text, "moe_intermediate_size", MAX_WIDTH, CONFIG_WIDTH_MULTIPLE, &config->ffn, err) ||
+        !config_read_count(text, "shared_expert_intermediate_size", MAX_WIDTH, &shared, err) ||
+        !config_read_count(text, "num_experts", MAX_EXPERTS, &config->experts, err) ||
+        !config_read_count(text, "num_experts_per_tok", MIN(config->experts, MAX_CHOSEN_EXPERTS),
+                           &config->chosen_experts, err))
         return false;
     if (shared != config->ffn)
         return error_set(err, ERROR_UNSUPPORTED,
@@ -165,7 +163,7 @@ static bool check_sizes(const struct config *config, struct error *err)
     return true;
 }
 
-static bool read_listed_layers(struct config *config, const cJSON *types, struct error *err)
+static bool read_listed_layers(struct config *config, const cJSON *types, bool sparse, struct error *err)
 {
     if (!cJSON_IsArray(types) || cJSON_GetArraySize(types) != config->layer_count)
         return error_set(err, ERROR_INVALID, "layer_types must list num_hidden_layers (%d) layers",
@@ -173,7 +171,7 @@ static bool read_listed_layers(struct config *config, const cJSON *types, struct
     int layer = 0;
     const cJSON *type = NULL;
     cJSON_ArrayForEach(type, types) {
-        bool attention = is_text(type, "full_attention");
+        bool attention = is_text(type, "full_attention") || (sparse && is_text(type, "qwen_sparse_attention"));
         if (!attention && !is_text(type, "linear_attention"))
             return error_set(err, ERROR_UNSUPPORTED, "layer_types[%d] must be linear_attention or full_attention",
                              layer);
@@ -186,16 +184,16 @@ static bool read_periodic_layers(struct config *config, const cJSON *text, struc
 {
     const char *key = "full_attention_interval";
     int interval = DEFAULT_ATTENTION_INTERVAL;
-    if (json_get(text, key) && !read_count(text, key, CONFIG_MAX_LAYERS, &interval, err))
+    if (json_get(text, key) && !config_read_count(text, key, CONFIG_MAX_LAYERS, &interval, err))
         return false;
     config_attend_every(config, interval);
     return true;
 }
 
-static bool read_layers(struct config *config, const cJSON *text, struct error *err)
+static bool read_layers(struct config *config, const cJSON *text, bool sparse, struct error *err)
 {
     const cJSON *types = json_get(text, "layer_types");
-    if (!(types ? read_listed_layers(config, types, err) : read_periodic_layers(config, text, err)))
+    if (!(types ? read_listed_layers(config, types, sparse, err) : read_periodic_layers(config, text, err)))
         return false;
     if (!config_count_layers(config, LAYER_ATTENTION) || !config_count_layers(config, LAYER_DELTANET))
         return error_set(err, ERROR_UNSUPPORTED, "layer_types must hold both linear_attention and full_attention");
@@ -260,7 +258,8 @@ bool config_from_json(struct config *config, const cJSON *root, struct error *er
     return check_family(root, err) && quantization_check(root, err) && check_head_sizes(text, err) &&
            check_variants(text, err) && check_rope_type(root, "rope_scaling", err) && read_sizes(config, text, err) &&
            (is_mixture(root) ? read_mixture : read_dense)(config, text, err) && check_sizes(config, err) &&
-           read_layers(config, text, err) && read_rope(config, text, err) && read_options(config, root, text, err);
+           read_layers(config, text, has_parts(root), err) && read_rope(config, text, err) &&
+           read_options(config, root, text, err) && (!has_parts(root) || config_read_parts(config, text, err));
 }
 
 bool config_read(struct config *config, const char *folder, struct error *err)
@@ -297,6 +296,8 @@ struct workload config_workload(const struct config *config, int rows)
         .value_heads = config->value_heads,
         .query_heads = config->query_heads,
         .kv_heads = config->kv_heads,
+        .indexer = config->indexer,
+        .max_pages = howmany(rows, PAGE_TOKENS),
         .vocab_size = config->vocab_size,
         .quantised = config->quantised || config->mtp,
         .fp8_input = config->quantised,
@@ -309,13 +310,19 @@ double config_layer_products(const struct config *config)
     double widths = 3.0 * config_active_ffn(config) * config->layer_count +
                     (double)deltanets * (config_deltanet_inputs(config) + config->value_heads * DELTANET_HEAD_DIM) +
                     (double)attentions * (config_attention_inputs(config) + config->query_heads * ATTENTION_HEAD_DIM);
-    return widths * config->hidden;
+    double blends = 2.0 * config->layer_count * 2 * config->stream_rank * config->streams;
+    return (widths + blends) * config->hidden;
 }
 
 double config_attention_parity(const struct config *config)
 {
     const double attention_efficiency = 0.75; /* its arithmetic rate, over that of a large matmul */
-    double query_width = config->query_heads * ATTENTION_HEAD_DIM;
-    return attention_efficiency * config_layer_products(config) /
-           (2 * query_width * config_count_layers(config, LAYER_ATTENTION));
+    const struct indexer_shape *indexer = &config->indexer;
+    double products = config_layer_products(config), layers = config_count_layers(config, LAYER_ATTENTION);
+    double attending = 2.0 * config->query_heads * ATTENTION_HEAD_DIM * layers; /* for each position */
+    if (!indexer->chosen)
+        return attention_efficiency * products / attending;
+    /* Beyond its budget, only the scoring of groups grows. */
+    double scoring = (double)indexer->heads * indexer->dim / indexer->group_tokens * layers;
+    return (attention_efficiency * products + attending * indexer->chosen * indexer->group_tokens) / scoring;
 }

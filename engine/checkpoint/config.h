@@ -4,7 +4,7 @@
 #include <cjson/cJSON.h>
 
 #include "engine/base/error.h"
-#include "kernels/ops.h"
+#include "kernels/ngram.h"
 
 enum {
     CONFIG_MAX_LAYERS = 256,
@@ -13,6 +13,15 @@ enum {
 
 enum layer_kind { LAYER_DELTANET, LAYER_ATTENTION };
 
+/* The hashed n-gram embedding: see struct ngram_args. */
+struct ngram_config {
+    int width; /* of all heads' rows together; 0 if the model has none */
+    int layer; /* that it comes before */
+    int longest, heads_each, taps;
+    int end_token;
+    int head_rows; /* at least; where there are files, they decide */
+};
+
 struct config {
     int layer_count;
     enum layer_kind layer_kinds[CONFIG_MAX_LAYERS];
@@ -20,9 +29,12 @@ struct config {
     int ffn;                     /* the width of the dense block, or of each expert and the shared one */
     int experts, chosen_experts; /* 0 for a dense model */
     int max_positions;
-    int query_heads, kv_heads;  /* of attention */
-    int key_heads, value_heads; /* of DeltaNet */
-    enum gate output_gate;      /* of DeltaNet */
+    int query_heads, kv_heads;    /* of attention */
+    int key_heads, value_heads;   /* of DeltaNet */
+    enum gate output_gate;        /* of DeltaNet */
+    int streams, stream_rank;     /* 0 for a single residual stream: see struct connection */
+    struct indexer_shape indexer; /* all zero unless attention is sparse */
+    struct ngram_config ngram;
     float epsilon, rope_theta;
     bool quantised; /* some matrix is; model_source_open() finds out */
     bool tied_head; /* the embedding is also the output matrix */
@@ -33,7 +45,7 @@ struct config {
 bool config_read(struct config *config, const char *folder, struct error *err);
 bool config_from_json(struct config *config, const cJSON *root, struct error *err);
 
-#define CONFIG_PUBLISHED_SIZES "0.8B, 2B, 4B, 9B, 27B, 35B-A3B, 122B-A10B, 397B-A17B or 2.4T-A95B"
+#define CONFIG_PUBLISHED_SIZES "0.8B, 2B, 4B, 9B, 27B, 35B-A3B, 122B-A10B, 397B-A17B, 2.4T-A95B or Flash-Next"
 
 /* `name` is like "4B", "Qwen3.5-4B" or "Qwen/Qwen3.5-4B". */
 bool config_published(struct config *config, const char *name, struct error *err);
@@ -71,10 +83,38 @@ static inline int config_deltanet_inputs(const struct config *config)
     return config_conv_channels(config) + config->value_heads * (DELTANET_HEAD_DIM + 2);
 }
 
-/* The rows of an attention layer's fused input projection: (query | gate) for each head | k | v. */
+/* An indexer's queries | its key. */
+static inline int config_indexer_inputs(const struct config *config)
+{
+    return (config->indexer.heads + 1) * config->indexer.dim;
+}
+
+/* The rows of an attention layer's fused input projection: (query | gate) for each head | k | v | an indexer's. */
 static inline int config_attention_inputs(const struct config *config)
 {
-    return 2 * (config->query_heads + config->kv_heads) * ATTENTION_HEAD_DIM;
+    return 2 * (config->query_heads + config->kv_heads) * ATTENTION_HEAD_DIM + config_indexer_inputs(config);
+}
+
+/* The values of a row of the hidden state, in all its streams. */
+static inline int config_state_width(const struct config *config)
+{
+    return config->streams ? config->streams * config->hidden : config->hidden;
+}
+
+static inline bool config_has_ngram_before(const struct config *config, int layer)
+{
+    return config->ngram.width && config->ngram.layer == layer;
+}
+
+static inline int config_ngram_heads(const struct config *config)
+{
+    return (config->ngram.longest - 1) * config->ngram.heads_each;
+}
+
+/* It leaves room for the primes above it, in a table whose rows an int counts. */
+static inline int config_most_head_rows(const struct config *config)
+{
+    return INT32_MAX / 2 / config_ngram_heads(config);
 }
 
 /* The width of all the feed-forward blocks that a token passes through in one layer. */

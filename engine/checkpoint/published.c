@@ -4,6 +4,8 @@
 
 #include "engine/checkpoint/config.h"
 
+#define FLASH_NEXT "Flash-Next"
+
 enum { ATTENTION_INTERVAL = 4 };
 
 static const struct published {
@@ -22,6 +24,7 @@ static const struct published {
     {"122B-A10B", "5", 48, 3072, 1024, 32, 2, 64, false, 256, 8},
     {"397B-A17B", "5", 60, 4096, 1024, 32, 2, 64, false, 512, 10},
     {"2.4T-A95B", "8", 92, 8192, 2048, 64, 4, 128, false, 512, 10},
+    {FLASH_NEXT, "8", 48, 2560, 640, 24, 2, 48, false, 512, 10},
 };
 
 static const char *skip_prefix(const char *text, const char *prefix)
@@ -38,6 +41,21 @@ static bool is_called(const struct published *model, const char *name)
     const char *minor = skip_prefix(name, "Qwen3.");
     return minor != name && minor[0] && strchr(model->minor_versions, minor[0]) && minor[1] == '-' &&
            strcasecmp(minor + 2, model->size) == 0;
+}
+
+static void add_parts(struct config *config)
+{
+    config->output_gate = GATE_SIGMOID;
+    config->streams = 4;
+    config->stream_rank = 320;
+    config->indexer = (struct indexer_shape){.heads = 4, .dim = 128, .group_tokens = 4, .chosen = 512};
+    config->ngram = (struct ngram_config){.width = 2560,
+                                          .layer = 1,
+                                          .longest = 3,
+                                          .heads_each = 8,
+                                          .taps = 4,
+                                          .end_token = 248044,
+                                          .head_rows = 20000000};
 }
 
 static struct config config_of(const struct published *model)
@@ -61,6 +79,8 @@ static struct config config_of(const struct published *model)
         .mtp = true,
     };
     config_attend_every(&config, ATTENTION_INTERVAL);
+    if (strcmp(model->size, FLASH_NEXT) == 0)
+        add_parts(&config);
     return config;
 }
 

@@ -363,12 +363,15 @@ struct encoding quantization_expect(const struct quantization *quantization, con
 {
     if (quantization->gguf)
         return expect_gguf(quantization->gguf, module);
+    if (quantization->only_experts)
+        return fnmatch("*.mlp.*", module, 0) == 0 && !strstr(module, "shared_expert") ? quantization->named : PLAIN;
     if (quantization->names_all)
         return quantization->named;
     if (fnmatch("*embed_tokens", module, 0) == 0)
         return PLAIN;
     if (quantization->method)
         return quantization->method->expect(quantization->settings, module);
-    bool spared = strcmp(module, HEAD_MODULE) == 0 || fnmatch("*.in_proj_[ab]", module, 0) == 0;
+    bool spared = strcmp(module, HEAD_MODULE) == 0 || fnmatch("*.in_proj_[ab]", module, 0) == 0 ||
+                  strstr(module, "hyper_connection") || strstr(module, ".indexer.");
     return spared ? PLAIN : quantization->named;
 }

@@ -33,7 +33,8 @@ struct quantization {
     /* For seeded weights, either of these may stand in for the config. */
     struct tensors *gguf;
     struct encoding named;
-    bool names_all; /* or else not the embedding, the head or a DeltaNet's two small projections */
+    bool names_all;    /* or else not the embedding, the head or a DeltaNet's two small projections */
+    bool only_experts; /* the routed ones, or the dense block that stands for them */
 };
 
 /* Refuses, by its key, what no file of this config could be loaded with. */

@@ -1,12 +1,14 @@
-/* A gated attention layer: project, attend over each sequence's pages, project back. The engine thread. */
+/* A gated attention layer: project, attend over each sequence's pages or the tokens there that an indexer selects,
+ * project back. The engine thread. */
 #include "engine/model/pass.h"
 
-struct attention_args attention_arguments(const struct pass *pass, const struct attention *attention)
+static struct attention_args attention_arguments(const struct pass *pass, const struct attention *attention,
+                                                 const struct batch *batch)
 {
     const struct model *model = pass->model;
     size_t page_bytes = layer_page_bytes(&model->config, &model->plan.capacity);
     return (struct attention_args){
-        .batch = &pass->batch,
+        .batch = batch,
         .out = model->buffers.mixed,
         .in = model->buffers.projected,
         .in_stride = padded_stride(attention->in_proj.matrix.rows),
@@ -22,24 +24,59 @@ struct attention_args attention_arguments(const struct pass *pass, const struct 
     };
 }
 
-/* Once all are stored, each row of a verify is a decode. */
-static void verify(const struct pass *pass, struct attention_args args)
+/* Its rows of the projection and its part of a page follow those of the keys and values. */
+static struct indexer_args indexer_arguments(const struct pass *pass, const struct attention *attention,
+                                             const struct attention_args *args)
 {
-    struct batch lines = pass_lines(pass, pass->model->buffers.lines, 0, counts_decode_rows(&pass->counts));
-    args.batch = &lines;
-    pass->ops->attention_store(pass->device, &args);
-    pass->ops->attention_decode(pass->device, &args);
+    const struct config *config = &pass->model->config;
+    size_t first_input = attention->in_proj.matrix.rows - config_indexer_inputs(config);
+    return (struct indexer_args){
+        .shape = config->indexer,
+        .in = (const char *)args->in + first_input * format_bytes(pass->ops->activation_format),
+        .in_stride = args->in_stride,
+        .query_norm = attention->index_query_norm,
+        .key_norm = attention->index_key_norm,
+        .pages = (char *)args->pages + layer_kv_bytes(config, &pass->model->plan.capacity),
+        .host_segments = pass->staged.segments,
+        .host_tiles = pass->staged.tiles,
+    };
 }
 
+typedef void dense_op(struct device *device, const struct attention_args *args);
+typedef void sparse_op(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
+
+static void attend(const struct pass *pass, const struct attention *attention, const struct batch *batch,
+                   dense_op *dense, sparse_op *sparse)
+{
+    struct attention_args args = attention_arguments(pass, attention, batch);
+    if (pass->model->config.indexer.chosen) {
+        struct indexer_args indexer = indexer_arguments(pass, attention, &args);
+        sparse(pass->device, &args, &indexer);
+    } else {
+        dense(pass->device, &args);
+    }
+}
+
+void attention_store(const struct pass *pass, const struct attention *attention, const struct batch *batch)
+{
+    attend(pass, attention, batch, pass->ops->attention_store, pass->ops->sparse_store);
+}
+
+/* Once all are stored, each row of a verify is a decode. */
 void attention_forward(const struct pass *pass, const struct attention *attention)
 {
-    struct attention_args args = attention_arguments(pass, attention);
-    project_in(pass, pass->model->buffers.projected, args.in_stride, &attention->in_proj, EPILOGUE_NONE);
-    if (pass->counts.turns)
-        verify(pass, args);
-    else if (pass->batch.decodes)
-        pass->ops->attention_decode(pass->device, &args);
+    const struct buffers *buffers = &pass->model->buffers;
+    const struct ops *ops = pass->ops;
+    struct batch decodes = pass->batch;
+    project_in(pass, buffers->projected, padded_stride(attention->in_proj.matrix.rows), &attention->in_proj,
+               EPILOGUE_NONE);
+    if (pass->counts.turns) {
+        decodes = pass_lines(pass, buffers->lines, 0, counts_decode_rows(&pass->counts));
+        attention_store(pass, attention, &decodes);
+    }
+    if (decodes.decodes)
+        attend(pass, attention, &decodes, ops->attention_decode, ops->sparse_decode);
     if (pass->batch.tile_count)
-        pass->ops->attention_prefill(pass->device, &args);
-    project_out(pass, args.out, &attention->out_proj);
+        attend(pass, attention, &pass->batch, ops->attention_prefill, ops->sparse_prefill);
+    project_out(pass, buffers->mixed, &attention->out_proj);
 }

@@ -15,10 +15,15 @@ struct capacity {
 };
 
 struct buffers {
-    float *residuals[2]; /* [rows, hidden]; a prologue reads one and writes the other */
+    float *residuals[2]; /* [rows, streams, hidden]; a prologue reads one and writes the other */
     void *pending;       /* [rows, hidden]: a block's output, not yet added to the residual */
     void *projected;     /* [rows, stride]: a mixer's input */
     void *mixed;         /* [rows, any]: the input of a block's last projection */
+
+    /* These are NULL where the config lacks their part. */
+    float *gains;                     /* [rows, streams]: see struct streams */
+    void *blend_space;                /* see struct blend_args */
+    void *ngram_records, *ngram_ring; /* see struct ngram_args */
 
     float *selected;                     /* [logit_rows, hidden] */
     float *logits;                       /* [logit_rows, stride], of the whole vocabulary */
@@ -56,10 +61,16 @@ size_t slot_memory_place(struct slot_memory *memory, void *base, const struct co
 /* One attention layer's share of a block, and the whole, which is padded to a multiple of one head's state. */
 size_t layer_page_bytes(const struct config *config, const struct capacity *capacity);
 size_t block_bytes(const struct config *config, const struct capacity *capacity);
+/* Of a layer's share: its keys and values, which come before an indexer's keys. */
+size_t layer_kv_bytes(const struct config *config, const struct capacity *capacity);
+/* Of a layer's share: what a decode reads of every page, however long the context. */
+size_t layer_scan_bytes(const struct config *config, const struct capacity *capacity);
 
 /* Where a DeltaNet layer lies in a snapshot: see struct deltanet_args. All states come first, then all conv windows. */
 size_t snapshot_states_offset(const struct config *config, int index);
 size_t snapshot_conv_offset(const struct config *config, enum format format, int index);
+/* The n-gram embedding's records follow. */
+size_t snapshot_ngram_offset(const struct config *config, enum format format);
 /* With an MTP head, the last hidden state follows. It lies within one block. */
 size_t snapshot_kept_offset(const struct config *config, enum format format);
 /* With the one for its unfinished KV page. */

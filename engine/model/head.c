@@ -41,41 +41,47 @@ static void gather_logits(const struct pass *pass, int rows)
     }
 }
 
-static void project_logits(const struct pass *pass, const float *residual, const void *pending, int rows,
-                           const float *norm, const struct matrix *head)
+static const float *select_rows(const struct pass *pass, const int32_t *picks, int rows)
+{
+    struct select_args args = {
+        .out = pass->model->buffers.selected,
+        .residual = pass->streams.residual,
+        .pending = pass->streams.pending,
+        .rows = picks,
+        .count = rows,
+        .columns = pass->streams.hidden,
+    };
+    pass->ops->select(pass->device, &args);
+    return args.out;
+}
+
+/* Of the picked rows, or with NULL of the first ones. */
+static void project_logits(const struct pass *pass, const int32_t *picks, int rows, const struct connection *connection,
+                           const struct matrix *head)
 {
     const struct model *model = pass->model;
     struct linear_args args = {
         .out = logit_share(pass, model->shard.rank, rows),
         .out_stride = share_stride(pass),
-        .in = pending,
         .rows = rows,
-        .norm = {.residual = residual, .weight = norm, .epsilon = model->config.epsilon},
         .weight = head,
         .epilogue = EPILOGUE_LOGITS,
     };
+    if (model->config.streams) {
+        args.in = streams_reduce(pass, connection, picks, rows);
+    } else {
+        args.in = picks ? NULL : pass->streams.pending;
+        args.norm = (struct residual_norm){.residual = picks ? select_rows(pass, picks, rows) : pass->streams.residual,
+                                           .weight = connection->norm,
+                                           .epsilon = model->config.epsilon};
+    }
     pass->ops->linear(pass->device, &args);
 }
 
-static void compute_logits(const struct pass *pass, const float *residual, const void *pending, int rows)
+static void compute_logits(const struct pass *pass, const int32_t *picks, int rows)
 {
     const struct weights *weights = &pass->model->weights;
-    project_logits(pass, residual, pending, rows, weights->final_norm, &weights->head.matrix);
-}
-
-static void compute_selected_logits(const struct pass *pass, const int32_t *rows, int count)
-{
-    const struct model *model = pass->model;
-    struct select_args args = {
-        .out = model->buffers.selected,
-        .residual = pass->residual,
-        .pending = model->buffers.pending,
-        .rows = rows,
-        .count = count,
-        .columns = model->config.hidden,
-    };
-    pass->ops->select(pass->device, &args);
-    compute_logits(pass, args.out, NULL, count);
+    project_logits(pass, picks, rows, &weights->to_head, &weights->head.matrix);
 }
 
 static void score_logits(const struct pass *pass, struct token_score *scores, const struct score_query *queries,
@@ -98,7 +104,7 @@ static void score_prompts(const struct pass *pass)
     int slice = pass->model->plan.capacity.logit_rows;
     for (int first = 0; first < pass->counts.prompt_queries; first += slice) {
         int count = MIN(slice, pass->counts.prompt_queries - first);
-        compute_selected_logits(pass, pass->inbox.query_rows + first, count);
+        compute_logits(pass, pass->inbox.query_rows + first, count);
         gather_logits(pass, count);
         score_logits(pass, pass->outbox.prompt_scores + first, pass->inbox.queries + first, count);
     }
@@ -109,9 +115,9 @@ void head_forward(const struct pass *pass)
     const struct batch *batch = &pass->batch;
     score_prompts(pass);
     if (batch->decodes == batch->segment_count)
-        compute_logits(pass, pass->residual, pass->model->buffers.pending, batch->rows);
+        compute_logits(pass, NULL, batch->rows);
     else if (batch->draws)
-        compute_selected_logits(pass, pass->inbox.draw_rows, counts_draws(&pass->counts));
+        compute_logits(pass, pass->inbox.draw_rows, counts_draws(&pass->counts));
 }
 
 /* The ranks exchange only the few tokens that could be drawn. */
@@ -195,6 +201,6 @@ void head_draft(const struct pass *pass, int32_t *tokens)
     enum { MOST_ROWS_FOR_THE_COPY = 64 }; /* with more, unpacking it costs more than its size saves */
     const struct weights *weights = &pass->model->weights;
     const struct matrix *head = pass->batch.rows <= MOST_ROWS_FOR_THE_COPY ? &weights->mtp.head : &weights->head.matrix;
-    project_logits(pass, pass->residual, pass->model->buffers.pending, pass->batch.rows, weights->mtp.final_norm, head);
+    project_logits(pass, NULL, pass->batch.rows, &weights->mtp.to_head, head);
     draw(pass, &(struct drawing){.rows = pass->batch.rows, .tokens = tokens}, &pass->batch, 0);
 }

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "engine/model/holding.h"
 #include "kernels/speculation.h"
 
 #define TEXT_PREFIX "model."
@@ -138,6 +139,26 @@ static void place_deltanet(struct walk *walk, struct deltanet *deltanet)
     place_output(walk, &deltanet->out_proj, "linear_attn.out_proj", heads * DELTANET_HEAD_DIM, CUT_EQUALLY);
 }
 
+static void append_whole(struct walk *walk, struct matrix *matrix, const char *module, int rows, int columns)
+{
+    walk_append(walk, matrix, find_matrix(walk, module, rows, columns));
+}
+
+/* Every rank has all of it, so that all select the same tokens. GGUF has its queries and its key apart. */
+static void place_indexer(struct walk *walk, struct attention *attention)
+{
+    struct matrix *in_proj = &attention->in_proj.matrix;
+    int rows = config_indexer_inputs(walk->config), dim = walk->config->indexer.dim, hidden = walk->config->hidden;
+    if (walk_has_module(walk, "self_attn.indexer.q_proj")) {
+        append_whole(walk, in_proj, "self_attn.indexer.q_proj", rows - dim, hidden);
+        append_whole(walk, in_proj, "self_attn.indexer.k_proj", dim, hidden);
+    } else {
+        append_whole(walk, in_proj, "self_attn.indexer.index_qk_proj", rows, hidden);
+    }
+    attention->index_query_norm = place_vector(walk, "self_attn.indexer.q_layernorm.weight", dim, CENTRED_NORM);
+    attention->index_key_norm = place_vector(walk, "self_attn.indexer.k_layernorm.weight", dim, CENTRED_NORM);
+}
+
 static void place_attention(struct walk *walk, struct attention *attention)
 {
     const struct config *config = walk->config;
@@ -146,6 +167,8 @@ static void place_attention(struct walk *walk, struct attention *attention)
     append_heads(walk, &attention->in_proj, "self_attn.q_proj", config->query_heads, 2 * ATTENTION_HEAD_DIM);
     append_heads(walk, &attention->in_proj, "self_attn.k_proj", config->kv_heads, ATTENTION_HEAD_DIM);
     append_heads(walk, &attention->in_proj, "self_attn.v_proj", config->kv_heads, ATTENTION_HEAD_DIM);
+    if (config->indexer.chosen)
+        place_indexer(walk, attention);
 
     attention->query_norm = place_vector(walk, "self_attn.q_norm.weight", ATTENTION_HEAD_DIM, CENTRED_NORM);
     attention->key_norm = place_vector(walk, "self_attn.k_norm.weight", ATTENTION_HEAD_DIM, CENTRED_NORM);
@@ -290,12 +313,56 @@ static void place_mixture(struct walk *walk, struct mixture *mixture)
     place_experts(walk, &mixture->shared, (struct span){SHARED_EXPERT, 1});
 }
 
+/* Where a block reads the hidden state: by a norm if that has one stream, and else by a module that blends them. */
+struct connection_kind {
+    const char *norm, *blend;
+    bool is_last;
+};
+
+static const struct connection_kind TO_MIXER = {"input_layernorm.weight", "attn_hyper_connection.", false};
+static const struct connection_kind TO_FFN = {"post_attention_layernorm.weight", "mlp_hyper_connection.", false};
+static const struct connection_kind TO_HEAD = {"norm.weight", "hyper_connection_mixer.", true};
+
+static void place_connection(struct walk *walk, struct connection *connection, struct connection_kind kind)
+{
+    const struct config *config = walk->config;
+    int width = config_state_width(config);
+    struct vector_kind norm = kind.is_last ? FINAL_NORM : CENTRED_NORM;
+    if (!config->streams) {
+        connection->norm = place_vector(walk, kind.norm, width, norm);
+        return;
+    }
+    size_t outer = strlen(walk->scope);
+    snprintf(walk->scope + outer, sizeof walk->scope - outer, "%s", kind.blend);
+    connection->norm = place_vector(walk, "hc_norm.weight", width, norm);
+    append_whole(walk, &connection->down, "input_mix_weight_down", config->stream_rank, width);
+    if (!kind.is_last)
+        append_whole(walk, &connection->down, "block_inject_weight", config->streams, width);
+    append_whole(walk, &connection->up, "input_mix_weight_up", width, config->stream_rank);
+    walk->scope[outer] = '\0';
+}
+
+/* All but its table: see table.h. */
+static void place_ngram(struct walk *walk, struct ngram *ngram)
+{
+    const struct config *config = walk->config;
+    int width = config_state_width(config);
+    append_whole(walk, &ngram->key_value, "ple.key_proj", width, config->ngram.width);
+    append_whole(walk, &ngram->key_value, "ple.value_proj", config->hidden, config->ngram.width);
+    ngram->key_norm = place_vector(walk, "ple.norm_key.weight", width, CENTRED_NORM);
+    ngram->query_norm = place_vector(walk, "ple.norm_query.weight", width, CENTRED_NORM);
+    ngram->conv_norm = place_vector(walk, "ple.norm_conv.weight", width, CENTRED_NORM);
+    struct piece conv = walk_find(walk, "ple.conv1d.weight", (struct tensor_shape){3, {width, 1, config->ngram.taps}});
+    conv.format = FORMAT_F32;
+    ngram->conv = walk_place(walk, conv, false);
+}
+
 /* `index` counts the layers of its kind. */
 static void place_layer(struct walk *walk, struct layer *layer, enum layer_kind kind, int index)
 {
     const struct config *config = walk->config;
     layer->kind = kind;
-    layer->mixer_norm = place_vector(walk, "input_layernorm.weight", config->hidden, CENTRED_NORM);
+    place_connection(walk, &layer->to_mixer, TO_MIXER);
     if (kind == LAYER_DELTANET) {
         layer->deltanet.index = index;
         place_deltanet(walk, &layer->deltanet);
@@ -303,20 +370,22 @@ static void place_layer(struct walk *walk, struct layer *layer, enum layer_kind 
         layer->attention.index = index;
         place_attention(walk, &layer->attention);
     }
-    layer->ffn_norm = place_vector(walk, "post_attention_layernorm.weight", config->hidden, CENTRED_NORM);
+    place_connection(walk, &layer->to_ffn, TO_FFN);
     if (config->experts)
         place_mixture(walk, &layer->mixture);
     else
         place_ffn(walk, &layer->ffn);
 }
 
-static void place_layers(struct walk *walk, struct layer *layers, const char *prefix)
+static void place_layers(struct walk *walk, struct weights *weights, const char *prefix)
 {
     const struct config *config = walk->config;
     int counts[LAYER_ATTENTION + 1] = {0};
     for (int i = 0; i < config->layer_count; i++) {
         snprintf(walk->scope, sizeof walk->scope, "%slayers.%d.", prefix, i);
-        place_layer(walk, &layers[i], config->layer_kinds[i], counts[config->layer_kinds[i]]++);
+        if (config_has_ngram_before(config, i))
+            place_ngram(walk, &weights->ngram);
+        place_layer(walk, &weights->layers[i], config->layer_kinds[i], counts[config->layer_kinds[i]]++);
     }
 }
 
@@ -363,15 +432,33 @@ bool layout_copies_head(const struct matrix *head)
     return !matrix_is_quantised(head) && quantised_columns_fit(head->columns);
 }
 
+/* GGUF has the two side by side. */
+static void place_fc_half(struct walk *walk, struct matrix *matrix, const char *module, int first_column)
+{
+    int hidden = walk->config->hidden;
+    bool joined = walk_has_module(walk, "fc");
+    struct piece piece =
+        walk_find_matrix(walk, joined ? "fc" : module, hidden, joined ? 2 * hidden : hidden, (struct encoding){0});
+    piece.columns = (struct span){joined ? first_column : 0, hidden};
+    if (format_is_quantised(piece.format) && !holding_format(&piece.format, piece.coded.encoding, piece.columns))
+        walk_refuse(walk, piece.tensor, "cannot be cut into halves that keep their scales");
+    walk_append(walk, matrix, piece);
+}
+
 static void place_mtp(struct walk *walk, struct mtp *mtp, const struct matrix *head)
 {
     int hidden = walk->config->hidden;
     walk->last_projection = NULL;
     snprintf(walk->scope, sizeof walk->scope, MTP_PREFIX);
     mtp->token_norm = place_vector(walk, "pre_fc_norm_embedding.weight", hidden, CENTRED_NORM);
-    mtp->hidden_norm = place_vector(walk, "pre_fc_norm_hidden.weight", hidden, CENTRED_NORM);
-    mtp->final_norm = place_vector(walk, "norm.weight", hidden, FINAL_NORM);
-    walk_append(walk, &mtp->fc.matrix, walk_find_matrix(walk, "fc", hidden, 2 * hidden, (struct encoding){0}));
+    mtp->hidden_norm = place_vector(walk, "pre_fc_norm_hidden.weight", config_state_width(walk->config), CENTRED_NORM);
+    place_connection(walk, &mtp->to_head, TO_HEAD);
+    if (walk->config->streams) {
+        place_fc_half(walk, &mtp->fc_token, "fc_embedding", 0);
+        place_fc_half(walk, &mtp->fc_stream, "fc_hidden", hidden);
+    } else {
+        walk_append(walk, &mtp->fc, walk_find_matrix(walk, "fc", hidden, 2 * hidden, (struct encoding){0}));
+    }
 
     snprintf(walk->scope, sizeof walk->scope, MTP_PREFIX "layers.0.");
     place_layer(walk, &mtp->layer, LAYER_ATTENTION, config_count_layers(walk->config, LAYER_ATTENTION));
@@ -400,6 +487,12 @@ const char *layout_prefix(const struct tensors *files)
     return TEXT_PREFIX;
 }
 
+const char *layout_source_prefix(const struct weight_source *source)
+{
+    bool nested = source->quantization && source->quantization->nested;
+    return !source->files && nested ? MULTIMODAL_PREFIX : layout_prefix(source->files);
+}
+
 static void add_mtp(struct walk *walk, struct weights *weights)
 {
     const struct config *config = walk->config;
@@ -419,7 +512,7 @@ struct walk layout_walk(struct weights *weights, const struct weight_source *sou
     const struct config *config = source->config;
     static const struct quantization none;
     const struct quantization *quantization = source->quantization ? source->quantization : &none;
-    const char *prefix = !source->files && quantization->nested ? MULTIMODAL_PREFIX : layout_prefix(source->files);
+    const char *prefix = layout_source_prefix(source);
     struct walk walk = {
         .config = config,
         .files = source->files,
@@ -436,8 +529,8 @@ struct walk layout_walk(struct weights *weights, const struct weight_source *sou
     size_t before_embedding = walk_stored_bytes(&walk);
     place_tokens(&walk, &weights->embedding, find_matrix(&walk, "embed_tokens", config->vocab_size, config->hidden));
     size_t embedding_bytes = walk_stored_bytes(&walk) - before_embedding;
-    weights->final_norm = place_vector(&walk, "norm.weight", config->hidden, FINAL_NORM);
-    place_layers(&walk, weights->layers, prefix);
+    place_connection(&walk, &weights->to_head, TO_HEAD);
+    place_layers(&walk, weights, prefix);
     place_head(&walk, weights, embedding_bytes);
     walk.reads = (struct weight_reads){
         .always_bytes = walk_stored_bytes(&walk) - walk.routed_bytes - walk.lookup_bytes,

@@ -64,9 +64,13 @@ static bool make_request(struct plan_request *request, struct model *model, cons
         .workspace_bytes = backend->ops->workspace_bytes,
         .device = backend->device,
     };
+    if (source->config->indexer.chosen && !backend->ops->sparse_decode)
+        return error_set(err, ERROR_UNSUPPORTED, "the %s back end has no sparse attention; use --device cpu",
+                         backend->ops->name);
     measure_room(request, backend);
     return shard_config(&model->config, source->config, source->shard.size, err) &&
-           weights_measure(source, backend->ops, &request->weight_bytes, err);
+           weights_measure(source, backend->ops, &request->weight_bytes, err) &&
+           host_table_measure(&request->table, source, backend, err);
 }
 
 static bool plan_memory(struct model *model, const struct engine_options *options, const struct weight_source *source,
@@ -176,7 +180,8 @@ static bool load(struct model *model, const struct engine_options *options, cons
         return false;
     place_buffers(model);
     return weights_measure_reads(source, model->backend->ops, &model->reads, err) &&
-           weights_load(&model->weights, source, model->backend, model->memory[MEMORY_WEIGHTS], err);
+           weights_load(&model->weights, source, model->backend, model->memory[MEMORY_WEIGHTS], err) &&
+           host_table_open(&model->table, source, model->backend, err);
 }
 
 /* Calls `use` with the checkpoint open. */
@@ -220,6 +225,7 @@ void model_close(struct model *model)
     if (model->host_tier)
         munmap(model->host_tier, model->plan.host_blocks * model->plan.block_bytes);
     free(model->transfers);
+    host_table_close(&model->table, model->backend);
     for (int i = 0; i < MODEL_ALLOCATIONS; i++)
         if (model->memory[i])
             model->backend->ops->release(model->backend->device, model->memory[i]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/cache/memory_plan.h"
+#include "engine/model/table.h"
 #include "engine/model/weights.h"
 
 enum model_allocation { MEMORY_WEIGHTS, MEMORY_BUFFERS, MEMORY_SLOTS, MEMORY_BLOCKS, MODEL_ALLOCATIONS };
@@ -15,6 +16,7 @@ struct model {
     struct engine_speculation speculation; /* with nothing left to choose */
     struct weight_reads reads;
     struct weights weights;
+    struct host_table table; /* of the n-gram embedding, if the config has one */
     struct buffers buffers;
     struct slot_memory slots[CONFIG_MAX_LAYERS]; /* by a DeltaNet layer's index */
     char *memory[MODEL_ALLOCATIONS];

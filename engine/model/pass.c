@@ -39,6 +39,7 @@ struct pass pass_new(const struct model *model, const struct step_counts *counts
         .inbox = inbox,
         .outbox = outbox,
         .batch = batch,
+        .streams = {.count = MAX(model->config.streams, 1), .hidden = model->config.hidden},
     };
 }
 
@@ -74,12 +75,28 @@ struct batch pass_lines(const struct pass *pass, struct segment *lines, int firs
     return batch;
 }
 
-void residual_read(struct pass *pass, const float *norm)
+void residual_start(struct pass *pass, const float *residual, const void *pending)
+{
+    pass->streams.residual = residual;
+    pass->streams.pending = pending;
+    pass->streams.gains = NULL;
+}
+
+float *residual_spare(const struct pass *pass)
 {
     float *const *residuals = pass->model->buffers.residuals;
-    float *sum = pass->residual == residuals[0] ? residuals[1] : residuals[0];
-    pass->prologue = (struct residual_norm){pass->residual, sum, norm, pass->model->config.epsilon};
-    pass->residual = sum;
+    return pass->streams.residual == residuals[0] ? residuals[1] : residuals[0];
+}
+
+void residual_read(struct pass *pass, const struct connection *connection)
+{
+    if (pass->model->config.streams) {
+        streams_read(pass, connection);
+        return;
+    }
+    float *sum = residual_spare(pass);
+    pass->prologue = (struct residual_norm){pass->streams.residual, sum, connection->norm, pass->model->config.epsilon};
+    pass->streams.residual = sum;
 }
 
 void project_in(const struct pass *pass, void *out, int stride, const struct projection *projection,
@@ -99,16 +116,15 @@ void project_in(const struct pass *pass, void *out, int stride, const struct pro
     pass->ops->linear(pass->device, &args);
 }
 
-static void sum_rows(const struct pass *pass, void *rows)
+void sum_rows(const struct pass *pass, void *rows, int columns)
 {
-    const struct model *model = pass->model;
-    if (model->shard.size > 1)
-        pass->ops->all_reduce(pass->device, rows, (size_t)pass->batch.rows * model->config.hidden);
+    if (pass->model->shard.size > 1)
+        pass->ops->all_reduce(pass->device, rows, (size_t)pass->batch.rows * columns);
 }
 
 void sum_over_ranks(const struct pass *pass)
 {
-    sum_rows(pass, pass->model->buffers.pending);
+    sum_rows(pass, pass->model->buffers.pending, pass->model->config.hidden);
 }
 
 void project_out(const struct pass *pass, const void *in, const struct projection *projection)
@@ -132,18 +148,18 @@ void embed_rows(const struct pass *pass, void *out)
     const struct model *model = pass->model;
     int first_token = shard_tokens(model->shard, model->config.vocab_size).first;
     pass->ops->embed(pass->device, out, &model->weights.embedding, first_token, &pass->batch);
-    sum_rows(pass, out);
+    sum_rows(pass, out, model->config.hidden);
 }
 
 void run_layer(struct pass *pass, const struct layer *layer)
 {
-    residual_read(pass, layer->mixer_norm);
+    residual_read(pass, &layer->to_mixer);
     if (layer->kind == LAYER_DELTANET)
         deltanet_forward(pass, &layer->deltanet);
     else
         attention_forward(pass, &layer->attention);
 
-    residual_read(pass, layer->ffn_norm);
+    residual_read(pass, &layer->to_ffn);
     if (pass->model->config.experts)
         mixture_forward(pass, &layer->mixture);
     else
@@ -153,10 +169,13 @@ void run_layer(struct pass *pass, const struct layer *layer)
 void pass_forward(struct pass *pass)
 {
     const struct model *model = pass->model;
-    pass->residual = NULL;
     embed_rows(pass, model->buffers.pending);
-    for (int i = 0; i < model->config.layer_count; i++)
+    residual_start(pass, NULL, model->buffers.pending);
+    for (int i = 0; i < model->config.layer_count; i++) {
+        if (config_has_ngram_before(&model->config, i))
+            ngram_forward(pass);
         run_layer(pass, &model->weights.layers[i]);
+    }
     head_forward(pass);
     if (model->config.mtp)
         mtp_follow(pass);

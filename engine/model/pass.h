@@ -13,12 +13,12 @@ struct pass {
     struct step_counts counts;
     struct inbox inbox; /* both on the device */
     struct outbox outbox;
+    struct inbox staged; /* the host's copy of the inbox; empty in a graph */
     struct batch batch;
     struct rulebook rulebook; /* empty in a graph */
 
-    /* The hidden state is `residual` plus the model's pending buffer; NULL is zero. */
-    const float *residual;
-    struct residual_norm prologue; /* of the block in hand */
+    struct streams streams;        /* the hidden state; a single stream has no gains, and always something pending */
+    struct residual_norm prologue; /* of the block in hand; none with several streams */
 };
 
 struct pass pass_new(const struct model *model, const struct step_counts *counts);
@@ -41,20 +41,34 @@ struct batch pass_lines(const struct pass *pass, struct segment *lines, int firs
 /* Writes the embeddings of the batch's tokens. */
 void embed_rows(const struct pass *pass, void *out);
 void run_layer(struct pass *pass, const struct layer *layer);
-/* The next block reads the hidden state through this norm. */
-void residual_read(struct pass *pass, const float *norm);
+/* From here on the hidden state is the sum of these two. */
+void residual_start(struct pass *pass, const float *residual, const void *pending);
+/* The buffer that does not hold the residual. */
+float *residual_spare(const struct pass *pass);
+/* The next block reads the hidden state through this connection. */
+void residual_read(struct pass *pass, const struct connection *connection);
+/* Does that for several streams, and leaves the block's input in the pending buffer. */
+void streams_read(struct pass *pass, const struct connection *connection);
+/* Returns the head's input for the picked rows, or with NULL for the first ones. The hidden state stays as it is. */
+const void *streams_reduce(const struct pass *pass, const struct connection *connection, const int32_t *picks,
+                           int rows);
 /* A block's first projection, from the normed hidden state. */
 void project_in(const struct pass *pass, void *out, int stride, const struct projection *projection,
                 enum epilogue epilogue);
 /* A block's last projection, summed over the ranks. The next prologue adds it to the residual. */
 void project_out(const struct pass *pass, const void *in, const struct projection *projection);
+/* Of the batch's rows of activations. */
+void sum_rows(const struct pass *pass, void *rows, int columns);
 /* Of the pending buffer, when a block has written its share there. */
 void sum_over_ranks(const struct pass *pass);
 
 struct deltanet_args deltanet_arguments(const struct pass *pass, const struct deltanet *deltanet);
 void deltanet_forward(const struct pass *pass, const struct deltanet *deltanet);
-struct attention_args attention_arguments(const struct pass *pass, const struct attention *attention);
+/* Only stores the keys and values of the rows of `batch`. */
+void attention_store(const struct pass *pass, const struct attention *attention, const struct batch *batch);
 void attention_forward(const struct pass *pass, const struct attention *attention);
+struct ngram_args ngram_arguments(const struct pass *pass);
+void ngram_forward(struct pass *pass);
 void ffn_forward(const struct pass *pass, const struct ffn *ffn);
 void mixture_forward(const struct pass *pass, const struct mixture *mixture);
 void head_forward(const struct pass *pass);
@@ -62,7 +76,7 @@ void head_forward(const struct pass *pass);
 void head_draft(const struct pass *pass, int32_t *tokens);
 /* Gives the MTP head the keys and values of the step's rows, and keeps the hidden states that later steps need. It uses
  * up the hidden state. */
-void mtp_follow(const struct pass *pass);
+void mtp_follow(struct pass *pass);
 /* Where mtp_follow() has left the hidden state before a position, which lies inside or at the end of a prefill. */
 void *mtp_prefilled_state(const struct pass *pass, const struct segment *prefill, int position);
 /* Where a slot keeps the hidden state before a position. */

@@ -56,6 +56,7 @@ static void start_flight(struct runner *runner, const struct step *step, int pad
     struct inbox inbox = inbox_at(flight->inbox, &counts);
     inbox_fill(&inbox, step, &counts);
     flight->pass = pass_new(&runner->model, &counts);
+    flight->pass.staged = inbox;
     flight->bucket = bucket;
     flight->decodes = step->decodes;
 
@@ -309,7 +310,7 @@ static bool start(struct runner *runner, const struct engine_options *options, s
         .attention_parity = config_attention_parity(config),
         .synchronous = backend_is_host(&runner->backend),
         .speculation = runner->model.speculation,
-        .costs = step_costs_of(config, &runner->model.reads, layer_page_bytes(config, &plan->capacity),
+        .costs = step_costs_of(config, &runner->model.reads, layer_scan_bytes(config, &plan->capacity),
                                backend_is_host(&runner->backend)),
         .forward = forward,
         .finish = finish,

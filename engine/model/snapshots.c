@@ -39,20 +39,23 @@ static void copy_hidden_states(const struct pass *pass, const struct step *step,
         char *saved = arena_block(model, step_snapshot_blocks(step, i)[offset / block_bytes]) + offset % block_bytes;
         bool restores = kind == COPY_RESTORE;
         pass->ops->copy(pass->device, restores ? own : saved, restores ? saved : own,
-                        format_bytes(format) * model->config.hidden);
+                        format_bytes(format) * config_state_width(&model->config));
     }
 }
 
-static void copy_states(const struct pass *pass, const struct state_copy *copies, int count,
-                        void (*op)(struct device *, const struct deltanet_args *, const struct state_copy *, int))
+static void copy_states(const struct pass *pass, const struct state_copy *copies, int count, bool restores)
 {
     const struct model *model = pass->model;
     for (int i = 0; count && i < model->config.layer_count; i++) {
         const struct layer *layer = &model->weights.layers[i];
-        if (layer->kind != LAYER_DELTANET)
-            continue;
-        struct deltanet_args args = deltanet_arguments(pass, &layer->deltanet);
-        op(pass->device, &args, copies, count);
+        if (config_has_ngram_before(&model->config, i)) {
+            struct ngram_args args = ngram_arguments(pass);
+            pass->ops->ngram_copy(pass->device, &args, copies, count, restores);
+        }
+        if (layer->kind == LAYER_DELTANET) {
+            struct deltanet_args args = deltanet_arguments(pass, &layer->deltanet);
+            (restores ? pass->ops->deltanet_restore : pass->ops->deltanet_save)(pass->device, &args, copies, count);
+        }
     }
 }
 
@@ -72,11 +75,11 @@ static void start_transfers(const struct pass *pass, const struct step *step)
 
 void snapshots_before_forward(const struct pass *pass, const struct step *step)
 {
-    copy_states(pass, pass->inbox.saves, pass->counts.saves, pass->ops->deltanet_save);
+    copy_states(pass, pass->inbox.saves, pass->counts.saves, false);
     copy_unfinished_pages(pass, step, COPY_SAVE);
     copy_hidden_states(pass, step, COPY_SAVE);
     start_transfers(pass, step);
-    copy_states(pass, pass->inbox.restores, pass->counts.restores, pass->ops->deltanet_restore);
+    copy_states(pass, pass->inbox.restores, pass->counts.restores, true);
     copy_unfinished_pages(pass, step, COPY_RESTORE);
     copy_hidden_states(pass, step, COPY_RESTORE);
 }

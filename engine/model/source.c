@@ -41,15 +41,47 @@ static bool open_folder(struct model_source *source, const struct engine_options
     return true;
 }
 
-/* Such as "27B" or "27B:Q4_K". */
+static bool read_size(const char *option, const char *text, int least, int most, int *size, struct error *err)
+{
+    char *end = NULL;
+    long value = strtol(text, &end, 10);
+    if (end == text || *end || value < least || value > most)
+        return error_set(err, ERROR_INVALID, "%s must be a whole number from %d to %d", option, least, most);
+    *size = (int)value;
+    return true;
+}
+
+static bool vary_shape(struct model_source *source, char *option, struct error *err)
+{
+    struct config *config = &source->config;
+    char *value = option;
+    strsep(&value, "=");
+    if (!value)
+        return quantization_named(&source->quantization, option, err);
+    if (config->experts && strcmp(option, "routed") == 0) {
+        bool named = quantization_named(&source->quantization, value, err);
+        source->quantization.only_experts = true;
+        return named;
+    }
+    if (config->experts && strcmp(option, "experts") == 0)
+        return read_size(option, value, config->chosen_experts, MAX_EXPERTS, &config->experts, err);
+    if (config->ngram.width && strcmp(option, "ngram-rows") == 0)
+        return read_size(option, value, 1, config_most_head_rows(config), &config->ngram.head_rows, err);
+    return error_set(err, ERROR_INVALID,
+                     "this shape has no '%s'; one with experts takes routed=FORMAT and experts=N, and one with an "
+                     "n-gram table ngram-rows=N",
+                     option);
+}
+
+/* Such as "27B", "27B:Q4_K" or "Flash-Next:routed=NVFP4:experts=256". */
 static bool open_shape(struct model_source *source, const char *name, struct error *err)
 {
-    const char *colon = strchrnul(name, ':');
-    char *shape = string_format("%.*s", (int)(colon - name), name);
-    bool ok = config_published(&source->config, shape, err) &&
-              (!*colon || quantization_named(&source->quantization, colon + 1, err));
+    char *copy = string_copy(name), *rest = copy;
+    bool ok = config_published(&source->config, strsep(&rest, ":"), err);
+    while (ok && rest)
+        ok = vary_shape(source, strsep(&rest, ":"), err);
     source->config.quantised = format_is_quantised(source->quantization.named.format);
-    free(shape);
+    free(copy);
     return ok;
 }
 

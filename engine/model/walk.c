@@ -158,6 +158,15 @@ void *walk_place(struct walk *walk, struct piece piece, bool continues)
 void walk_append(struct walk *walk, struct matrix *matrix, struct piece piece)
 {
     bool continues = matrix->part_count && matrix->parts[matrix->part_count - 1].format == piece.format;
+    if (!continues && matrix->part_count == MATRIX_MAX_PARTS) {
+        if (piece.tensor)
+            walk_refuse(walk, piece.tensor,
+                        "is one change of format too many among the matrices that it is fused with");
+        else if (!walk->failed)
+            error_format(walk->err, ERROR_UNSUPPORTED, "%s has too many formats among its fused matrices", walk->scope);
+        walk->failed = true;
+        return;
+    }
     const void *data = walk_place(walk, piece, continues);
     if (!continues)
         matrix->parts[matrix->part_count++] = (struct matrix_part){.data = data, .format = piece.format};

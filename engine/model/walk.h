@@ -5,7 +5,7 @@
 #include "engine/model/region.h"
 #include "engine/model/weights.h"
 
-enum { SCOPE_BYTES = 64 };
+enum { SCOPE_BYTES = 96 };
 
 struct walk {
     const struct config *config;

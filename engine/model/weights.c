@@ -9,6 +9,7 @@
 #include "engine/base/log.h"
 #include "engine/base/memory.h"
 #include "engine/model/layout.h"
+#include "engine/model/table.h"
 #include "kernels/quantised.h"
 
 static struct walk measure(const struct weight_source *source, const struct ops *ops, struct error *err)
@@ -96,7 +97,8 @@ static void note_unused_tensors(const struct walk *walk)
     for (size_t i = 0; i < walk->piece_count; i++)
         mark_used(used, walk->files, &walk->pieces[i]);
     for (size_t i = 0; i < count; i++) {
-        if (!used[&tensors[i] - all] && !coded_is_spare(&tensors[i])) {
+        if (!used[&tensors[i] - all] && !coded_is_spare(&tensors[i]) &&
+            !(walk->config->ngram.width && strstr(tensors[i].name, TABLE_MODULE))) {
             log_warning("%s: tensor %s is no part of the model that config.json describes; such tensors are ignored",
                         tensors[i].path, tensors[i].name);
             break;

@@ -22,10 +22,11 @@ struct deltanet {
 };
 
 struct attention {
-    int index;                          /* among the attention layers */
-    struct projection in_proj;          /* [(query | gate) for each head | k | v, hidden] */
-    struct projection out_proj;         /* [hidden, query_heads * 256] */
-    const float *query_norm, *key_norm; /* [256] */
+    int index;                  /* among the attention layers */
+    struct projection in_proj;  /* [(query | gate) for each head | k | v | an indexer's queries | key, hidden] */
+    struct projection out_proj; /* [hidden, query_heads * 256] */
+    const float *query_norm, *key_norm;             /* [256] */
+    const float *index_query_norm, *index_key_norm; /* [indexer.dim], if attention is sparse */
 };
 
 struct ffn {
@@ -35,7 +36,7 @@ struct ffn {
 
 struct layer {
     enum layer_kind kind;
-    const float *mixer_norm, *ffn_norm; /* [hidden] */
+    struct connection to_mixer, to_ffn;
     union {
         struct deltanet deltanet;
         struct attention attention;
@@ -46,10 +47,19 @@ struct layer {
     };
 };
 
-/* The MTP head, if the config has one in use. Every rank holds all of `fc`. */
+/* See struct ngram_args. Every rank holds all of it. */
+struct ngram {
+    struct matrix key_value; /* [a key for each stream | value, ngram.width] */
+    const float *key_norm, *query_norm, *conv_norm, *conv;
+};
+
+/* The MTP head, if the config has one in use. Every rank holds all of its first matrices. */
 struct mtp {
-    const float *token_norm, *hidden_norm, *final_norm; /* [hidden] */
-    struct projection fc;                               /* [hidden, token | hidden state] */
+    const float *token_norm;  /* [hidden] */
+    const float *hidden_norm; /* [streams, hidden] */
+    struct connection to_head;
+    struct matrix fc;                  /* with one stream: [hidden, token | hidden state] */
+    struct matrix fc_token, fc_stream; /* with several: [hidden, hidden] each */
     struct layer layer;
     struct matrix keys_values; /* the last rows of its attention's in_proj */
     struct matrix head;        /* the model's, in 4 bits unless it is quantised already */
@@ -59,8 +69,9 @@ struct mtp {
 struct weights {
     struct matrix embedding; /* [this rank's tokens, hidden] */
     struct layer layers[CONFIG_MAX_LAYERS];
-    const float *final_norm; /* [hidden] */
-    struct projection head;  /* likewise; a tied one shares the embedding's memory */
+    struct ngram ngram; /* if the config has one */
+    struct connection to_head;
+    struct projection head; /* like the embedding, whose memory a tied one shares */
     struct mtp mtp;
     float *rotary_frequencies; /* [ROTARY_DIM / 2] */
 };

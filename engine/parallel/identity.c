@@ -16,12 +16,14 @@ enum { SAMPLE_BYTES = 64 << 20, DIGEST_BYTES = 32, SHOWN_DIGEST_BYTES = 16 };
 static void hash_config(gnutls_hash_hd_t hash, const struct config *config)
 {
     const double numbers[] = {
-        config->layer_count, config->hidden,   config->ffn,        config->vocab_size,  config->max_positions,
-        config->query_heads, config->kv_heads, config->key_heads,  config->value_heads, config->output_gate,
-        config->tied_head,   config->epsilon,  config->rope_theta, config->experts,     config->chosen_experts,
-        config->mtp,
+        config->layer_count, config->hidden,   config->ffn,         config->vocab_size,  config->max_positions,
+        config->query_heads, config->kv_heads, config->key_heads,   config->value_heads, config->output_gate,
+        config->tied_head,   config->epsilon,  config->rope_theta,  config->experts,     config->chosen_experts,
+        config->mtp,         config->streams,  config->stream_rank,
     };
     gnutls_hash(hash, numbers, sizeof numbers);
+    gnutls_hash(hash, &config->indexer, sizeof config->indexer);
+    gnutls_hash(hash, &config->ngram, sizeof config->ngram);
     gnutls_hash(hash, config->layer_kinds, config->layer_count * sizeof *config->layer_kinds);
 }
 

@@ -100,6 +100,12 @@ void cpu_open_round(struct device *device, const struct round_args *args);
 void cpu_pair(struct device *device, const struct pair_args *args);
 void cpu_accept(struct device *device, const struct accept_args *args);
 void cpu_round_matrix(struct device *device, void *to, const struct matrix *from);
+void cpu_blend(struct device *device, const struct blend_args *args);
+void cpu_pair_streams(struct device *device, const struct stream_pair_args *args);
+void cpu_ngram_embed(struct device *device, const struct ngram_args *args);
+void cpu_ngram_add(struct device *device, const struct ngram_args *args);
+void cpu_ngram_copy(struct device *device, const struct ngram_args *args, const struct state_copy *copies, int count,
+                    bool restores);
 void cpu_select(struct device *device, const struct select_args *args);
 void cpu_sample(struct device *device, const struct sample_args *args);
 void cpu_nominate(struct device *device, const struct election_args *args);

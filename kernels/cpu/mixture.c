@@ -129,7 +129,8 @@ void cpu_mixture(struct device *device, const struct mixture_args *args)
     int hidden = mixture->router.columns, logits = mixture->router.rows;
     size_t rows = args->rows;
     if (space_floats(rows, mixture->experts, hidden, mixture->shared.down.columns) * sizeof(float) >
-        device->mixture_bytes) {
+            device->mixture_bytes ||
+        rows * hidden > device->normed_floats) {
         cpu_fail(device, "%d rows among %d experts are beyond the reserved workload", args->rows, mixture->experts);
         return;
     }
@@ -137,7 +138,9 @@ void cpu_mixture(struct device *device, const struct mixture_args *args)
     space.gathered = space.shares + rows * logits;
     space.gated = space.gathered + (size_t)GROUP_ROWS * hidden;
 
-    /* This leaves the normed rows in device->normed. */
+    /* The experts read device->normed, where a prologue leaves the rows too. */
+    if (!args->norm.weight)
+        memcpy(device->normed, args->in, rows * hidden * sizeof(float));
     cpu_linear(device, &(struct linear_args){.out = space.shares,
                                              .out_stride = logits,
                                              .in = args->in,

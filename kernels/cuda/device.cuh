@@ -113,6 +113,12 @@ void cuda_open_round(struct device *device, const struct round_args *args);
 void cuda_pair(struct device *device, const struct pair_args *args);
 void cuda_accept(struct device *device, const struct accept_args *args);
 void cuda_round_matrix(struct device *device, void *to, const struct matrix *from);
+void cuda_blend(struct device *device, const struct blend_args *args);
+void cuda_pair_streams(struct device *device, const struct stream_pair_args *args);
+void cuda_ngram_embed(struct device *device, const struct ngram_args *args);
+void cuda_ngram_add(struct device *device, const struct ngram_args *args);
+void cuda_ngram_copy(struct device *device, const struct ngram_args *args, const struct state_copy *copies, int count,
+                     bool restores);
 void cuda_select(struct device *device, const struct select_args *args);
 void cuda_sample(struct device *device, const struct sample_args *args);
 void cuda_nominate(struct device *device, const struct election_args *args);

@@ -50,6 +50,10 @@ void report_model(struct report *report, const char *model, const struct engine_
         add_integer(entry, "bytes_per_expert", (int64_t)limit->expert_bytes);
     add_integer(entry, "state_bytes_per_stream", (int64_t)limit->state_bytes);
     add_integer(entry, "kv_bytes_per_token", (int64_t)limit->kv_token_bytes);
+    if (limit->attended_tokens) {
+        add_integer(entry, "attended_tokens", limit->attended_tokens);
+        add_integer(entry, "index_bytes_per_token", (int64_t)limit->index_token_bytes);
+    }
     report->results = cJSON_AddArrayToObject(entry, "results");
 }
 

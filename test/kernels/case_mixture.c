@@ -51,7 +51,7 @@ static struct router router_new(const struct mixture_shape *shape)
     struct router router = {memory_new(count, sizeof(float)), memory_new(shape->hidden, sizeof(float))};
     float bound = sqrtf(3.0F / (float)shape->hidden);
     random_fill(router.weights, count, SEED_ROUTER, -bound, bound);
-    random_fill(router.norm, shape->hidden, SEED_NORM, 0.5F, 1.5F);
+    random_fill(router.norm, shape->hidden, SEED_NORM, shape->no_norm ? 1 : 0.5F, shape->no_norm ? 1 : 1.5F);
     return router;
 }
 
@@ -110,7 +110,9 @@ static void draw_rows(float *in, float *residual, int rows, const struct mixture
         float bound = (float)(1 << row % 5) / 4;
         do {
             random_fill(in, shape->hidden, noise_bits(SEED_INPUT, draws), -bound, bound);
-            random_fill(residual, shape->hidden, noise_bits(SEED_RESIDUAL, draws++), -bound, bound);
+            if (!shape->no_norm)
+                random_fill(residual, shape->hidden, noise_bits(SEED_RESIDUAL, draws), -bound, bound);
+            draws++;
         } while (!routes_clearly(shape, router, in, residual));
     }
 }
@@ -126,12 +128,15 @@ static void check_rows(struct stage *stage, const struct mixture_shape *shape, c
     args.in = args.out = pending.data;
     args.norm.residual = table_of(stage, FORMAT_F32, args.rows, shape->hidden, residual).data;
     args.norm.sum = sum.data;
+    if (shape->no_norm)
+        args.norm = (struct residual_norm){0};
     free(in);
     free(residual);
 
     stage->ops->mixture(stage->device, &args);
     table_record_all(stage, &pending, &mixed_output, args.rows);
-    table_record_all(stage, &sum, &sum_output, args.rows);
+    if (!shape->no_norm)
+        table_record_all(stage, &sum, &sum_output, args.rows);
     stage_record_word_rows(stage, &tally_output, args.rows, args.tally, 1, 1);
 }
 

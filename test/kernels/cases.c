@@ -5,11 +5,14 @@
 /* clang-format off */
 #define LINEAR(outputs, columns, prologue, epilogue) \
     &(const struct linear_shape){outputs, columns, PROLOGUE_##prologue, EPILOGUE_##epilogue, .max_rows = 0}
+#define BLEND(count, width, low, type, rows) \
+    &(struct streams_shape){.streams = (count), .hidden = (width), .rank = (low), .max_rows = (rows), .format = FORMAT_##type}
+#define STREAMS(count, width, ...) &(struct streams_shape){.streams = (count), .hidden = (width), __VA_ARGS__}
 #define MIXTURE(experts, chosen, hidden, width, routed, shared, max_rows) \
-    &(const struct mixture_shape){experts, chosen, hidden, width, FORMAT_##routed, FORMAT_##shared, max_rows, 0}
+    &(const struct mixture_shape){experts, chosen, hidden, width, FORMAT_##routed, FORMAT_##shared, max_rows, 0, false}
 #define MIXED_MIXTURE(experts, chosen, hidden, width, routed, shared, ups, max_rows) \
     &(const struct mixture_shape){experts, chosen, hidden, width, FORMAT_##routed, FORMAT_##shared, max_rows, \
-                                  FORMAT_##ups}
+                                  FORMAT_##ups, false}
 #define QUANTISED(kind, outputs, columns, prologue, epilogue, ...) \
     &(const struct linear_shape){outputs, columns, PROLOGUE_##prologue, EPILOGUE_##epilogue, .format = FORMAT_##kind, \
                                  __VA_ARGS__}
@@ -126,6 +129,16 @@ const struct kernel_case kernel_cases[] = {
     {"linear/264x8192-norm", CASE_LARGE, check_linear, LINEAR(264, 8192, FULL, NONE)},
     {"linear/248320x128-logits", CASE_LARGE, check_linear, LINEAR(PUBLISHED_VOCAB_SIZE, 128, NO_INPUT, LOGITS)},
 
+    {"streams/blend", CASE_SMALL, check_blend, BLEND(4, 264, 72, BF16, 9)},
+    {"streams/blend-three", CASE_SMALL, check_blend, BLEND(3, 40, 8, BF16, 3)},
+    {"streams/blend-int8", CASE_SMALL, check_blend, BLEND(4, 64, 32, INT8, 9)},
+    {"streams/blend-flash-next", CASE_LARGE, check_blend, BLEND(4, 2560, 320, BF16, 140)},
+    {"streams/blend-flash-next-int8", CASE_LARGE, check_blend, BLEND(4, 2560, 320, INT8, 140)},
+    {"streams/pair", CASE_SMALL, check_pair_streams, STREAMS(3, 264, .rank = 0)},
+    {"streams/pair-flash-next", CASE_LARGE, check_pair_streams, STREAMS(4, 2560, .rank = 0)},
+    {"streams/ngram", CASE_SMALL, check_ngram, STREAMS(3, 264, .longest_ngram = 4, .taps = 5)},
+    {"streams/ngram-flash-next", CASE_LARGE, check_ngram, STREAMS(4, 2560, .longest_ngram = 3, .taps = 4)},
+
     {"mixture/ragged", CASE_SMALL, check_mixture, MIXTURE(7, 3, 144, 72, BF16, BF16, 300)},
     {"mixture/all-chosen", CASE_SMALL, check_mixture, MIXTURE(2, 2, 1040, 136, BF16, BF16, 9)},
     {"mixture/fp8", CASE_SMALL, check_mixture, MIXTURE(4, 2, 160, 96, FP8, FP8, 32)},
@@ -136,6 +149,10 @@ const struct kernel_case kernel_cases[] = {
     {"mixture/other-ups", CASE_SMALL, check_mixture, MIXED_MIXTURE(4, 2, 160, 96, K4, INT8, IQ4, 32)},
     {"mixture/plain-gates", CASE_SMALL, check_mixture, MIXED_MIXTURE(4, 2, 160, 96, BF16, BF16, K4, 32)},
     {"mixture/int4", CASE_SMALL, check_mixture, MIXTURE(4, 2, 160, 96, INT4_G128, INT4_G32, 32)},
+    {"mixture/no-norm", CASE_SMALL, check_mixture,
+     &(struct mixture_shape){5, 2, 144, 72, FORMAT_BF16, FORMAT_BF16, 32, .no_norm = true}},
+    {"mixture/flash-next", CASE_LARGE, check_mixture,
+     &(struct mixture_shape){64, 10, 2560, 640, FORMAT_NVFP4, FORMAT_BF16, 130, .no_norm = true}},
     {"mixture/35b", CASE_LARGE, check_mixture, MIXTURE(256, 8, 2048, 512, BF16, BF16, 700)},
     {"mixture/397b-one-of-16-ranks", CASE_LARGE, check_mixture, MIXTURE(512, 10, 4096, 64, BF16, BF16, 700)},
     {"mixture/widest", CASE_LARGE, check_mixture, MIXTURE(33, 15, 8192, 1024, BF16, BF16, 32)},
@@ -311,6 +328,8 @@ const struct kernel_case kernel_cases[] = {
     {"linear/gate-up", CASE_TIMED, time_linear, LINEAR(9216, 2560, FULL, SWIGLU)},
     {"linear/down", CASE_TIMED, time_linear, LINEAR(2560, 9216, NONE, NONE)},
     {"linear/head", CASE_TIMED, time_linear, LINEAR(PUBLISHED_VOCAB_SIZE, 2560, NO_SUM, LOGITS)},
+    {"streams/bf16", CASE_TIMED, time_blend, BLEND(4, 2560, 320, BF16, 0)},
+    {"streams/int8", CASE_TIMED, time_blend, BLEND(4, 2560, 320, INT8, 0)},
     {"mixture/bf16", CASE_TIMED, time_mixture, MIXTURE(256, 8, 2048, 512, BF16, BF16, 0)},
     {"mixture/fp8", CASE_TIMED, time_mixture, MIXTURE(256, 8, 2048, 512, FP8, FP8, 0)},
     {"mixture/nvfp4", CASE_TIMED, time_mixture, MIXTURE(256, 8, 2048, 512, NVFP4, NVFP4, 0)},

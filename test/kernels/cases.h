@@ -65,6 +65,7 @@ struct mixture_shape {
     enum format routed, shared;
     int max_rows;
     enum format ups; /* if it is quantised, that of every expert's up */
+    bool no_norm;
 };
 
 void check_mixture(struct stage *stage, const struct kernel_case *self);
@@ -80,6 +81,18 @@ void plain_row_random(struct plain_values *row, enum format format, int columns,
 /* These two take any format of a file. The second is filled on the device. */
 struct matrix_part part_random(struct stage *stage, enum format format, int rows, int columns, uint64_t seed);
 struct matrix_part part_noise(struct stage *stage, enum format format, int rows, int columns);
+
+struct streams_shape {
+    int streams, hidden;
+    int rank, max_rows; /* of a blend */
+    enum format format;
+    int longest_ngram, taps;
+};
+
+void check_blend(struct stage *stage, const struct kernel_case *self);
+void time_blend(struct stage *stage, const struct kernel_case *self);
+void check_pair_streams(struct stage *stage, const struct kernel_case *self);
+void check_ngram(struct stage *stage, const struct kernel_case *self);
 
 /* A struct script is the shape of these three. */
 void check_snapshot_faults(struct stage *stage, const struct kernel_case *self);

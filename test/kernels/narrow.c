@@ -7,6 +7,7 @@
 #include "engine/base/memory.h"
 #include "kernels/cpu/format.h"
 #include "kernels/fp8.h"
+#include "kernels/ngram.h"
 #include "test/kernels/draft.h"
 
 static void widen(float *to, const void *from, size_t count)
@@ -333,6 +334,69 @@ static void pair(struct device *device, const struct pair_args *args)
     free((void *)wide.pending);
 }
 
+static void blend(struct device *device, const struct blend_args *args)
+{
+    size_t values = (size_t)args->rows * args->in.hidden;
+    const struct matrix *up = &args->weights->up;
+    struct blend_args wide = *args;
+    wide.out = widened(args->out, values);
+    wide.in.pending = widened(args->in.pending, values);
+    wide.space = memory_new(blend_space(NULL, args->rows, up->rows, up->columns, FORMAT_F32).bytes, 1);
+    cpu_ops.blend(device, &wide);
+    put_back(args->out, wide.out, values);
+    free((void *)wide.in.pending);
+    free(wide.space);
+}
+
+static void pair_streams(struct device *device, const struct stream_pair_args *args)
+{
+    size_t rows = args->batch->rows, width = (size_t)args->in.count * args->in.hidden;
+    size_t kept = width * slots_named(args->batch) * KEPT_RING;
+    struct stream_pair_args wide = *args;
+    wide.out = widened(args->out, rows * width);
+    wide.in.pending = widened(args->in.pending, rows * args->in.hidden);
+    wide.kept = widened(args->kept, kept);
+    cpu_ops.pair_streams(device, &wide);
+    put_back(args->out, wide.out, rows * width);
+    put_back(args->kept, wide.kept, kept);
+    free((void *)wide.in.pending);
+}
+
+/* The cases leave room for records in FP32. */
+static struct ngram_args with_wide_records(const struct ngram_args *args)
+{
+    struct ngram_args wide = *args;
+    wide.activation_format = FORMAT_F32;
+    return wide;
+}
+
+static void ngram_embed(struct device *device, const struct ngram_args *args)
+{
+    size_t values = (size_t)args->batch->rows * ngram_heads(&args->hash) * args->table.columns;
+    struct ngram_args wide = with_wide_records(args);
+    wide.embedded = widened(args->embedded, values);
+    cpu_ops.ngram_embed(device, &wide);
+    put_back(args->embedded, wide.embedded, values);
+}
+
+static void ngram_add(struct device *device, const struct ngram_args *args)
+{
+    size_t rows = args->batch->rows;
+    struct ngram_args wide = with_wide_records(args);
+    wide.in.pending = widened(args->in.pending, rows * args->in.hidden);
+    wide.projected = widened(args->projected, rows * args->stride);
+    cpu_ops.ngram_add(device, &wide);
+    free((void *)wide.in.pending);
+    free((void *)wide.projected);
+}
+
+static void ngram_copy(struct device *device, const struct ngram_args *args, const struct state_copy *copies, int count,
+                       bool restores)
+{
+    struct ngram_args wide = with_wide_records(args);
+    cpu_ops.ngram_copy(device, &wide, copies, count, restores);
+}
+
 struct ops narrow_ops(void)
 {
     struct ops ops = cpu_ops;
@@ -341,6 +405,11 @@ struct ops narrow_ops(void)
     ops.embed = embed;
     ops.linear = linear;
     ops.mixture = mixture;
+    ops.blend = blend;
+    ops.pair_streams = pair_streams;
+    ops.ngram_embed = ngram_embed;
+    ops.ngram_add = ngram_add;
+    ops.ngram_copy = ngram_copy;
     ops.select = select_rows;
     ops.deltanet_save = deltanet_save;
     ops.deltanet_restore = deltanet_restore;

@@ -1,4 +1,4 @@
-"""Writes Qwen3.5 checkpoints of any shape and file layout, with numpy alone."""
+"""Writes checkpoints of any shape and file layout, with numpy alone."""
 
 import json
 import math
@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from parts import Parts
 
 TEST_MODEL = Path(__file__).parent / "tiny"
 TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -50,6 +52,7 @@ class Shape:
     tied: bool = True
     experts: int = 0  # With any, `ffn` is the width of each, and of the shared one.
     chosen_experts: int = 0
+    parts: Parts | None = None  # With them it is a qwen4_exp, which has experts.
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Tensor:
     name: str
     dims: Dims
     dtype: str
+    integers: tuple[int, ...] = ()  # Its values, if they are not drawn.
 
     @property
     def size(self) -> int:
@@ -112,9 +116,16 @@ def _ffn_config(shape: Shape) -> dict[str, Any]:
     }
 
 
+def family(shape: Shape) -> tuple[str, str]:
+    """Its model_type, and what transformers' class names start with."""
+    if shape.parts:
+        return "qwen4_exp", "Qwen4Exp"
+    return ("qwen3_5_moe", "Qwen3_5Moe") if shape.experts else ("qwen3_5", "Qwen3_5")
+
+
 def text_config(shape: Shape, layout: Layout) -> dict[str, Any]:
     return {
-        "model_type": "qwen3_5_moe_text" if shape.experts else "qwen3_5_text",
+        "model_type": f"{family(shape)[0]}_text",
         "dtype": TYPE_NAMES[layout.dtype],
         "vocab_size": shape.vocabulary,
         "hidden_size": shape.hidden,
@@ -147,16 +158,17 @@ def text_config(shape: Shape, layout: Layout) -> dict[str, Any]:
         "mamba_ssm_dtype": "float32",
         "mtp_num_hidden_layers": int(layout.mtp),
         "mtp_use_dedicated_embeddings": False,
+        **(shape.parts.config() if shape.parts else {}),
     }
 
 
 def config(shape: Shape, layout: Layout) -> dict[str, Any]:
-    family = "Qwen3_5Moe" if shape.experts else "Qwen3_5"
+    model_type, stem = family(shape)
     if not layout.nested_config:
-        return {"architectures": [f"{family}ForCausalLM"], **text_config(shape, layout)}
+        return {"architectures": [f"{stem}ForCausalLM"], **text_config(shape, layout)}
     nested = {
-        "architectures": [f"{family}ForConditionalGeneration"],
-        "model_type": "qwen3_5_moe" if shape.experts else "qwen3_5",
+        "architectures": [f"{stem}ForConditionalGeneration"],
+        "model_type": model_type,
         "tie_word_embeddings": shape.tied,
         "text_config": text_config(shape, layout),
     }
@@ -200,6 +212,7 @@ def _attention_dims(shape: Shape) -> dict[str, Dims]:
         "self_attn.q_norm.weight": (ATTENTION_HEAD_DIM,),
         "self_attn.k_norm.weight": (ATTENTION_HEAD_DIM,),
         "self_attn.o_proj.weight": (shape.hidden, queries),
+        **(shape.parts.indexer_dims(shape.hidden) if shape.parts else {}),
     }
 
 
@@ -226,22 +239,35 @@ def _mixture_dims(shape: Shape, layout: Layout) -> dict[str, Dims]:
     return dims
 
 
+def _connection_dims(shape: Shape, norm: str, blend: str, gains: bool = True) -> dict[str, Dims]:
+    if shape.parts:
+        return _under(f"{blend}.", shape.parts.connection_dims(shape.hidden, gains))
+    return {f"{norm}.weight": (shape.hidden,)}
+
+
+def _last_connection_dims(shape: Shape) -> dict[str, Dims]:
+    return _connection_dims(shape, "norm", "hyper_connection_mixer", gains=False)
+
+
 def _layer_dims(shape: Shape, layout: Layout, attention: bool) -> dict[str, Dims]:
     return {
-        "input_layernorm.weight": (shape.hidden,),
+        **_connection_dims(shape, "input_layernorm", "attn_hyper_connection"),
         **(_attention_dims(shape) if attention else _deltanet_dims(shape)),
-        "post_attention_layernorm.weight": (shape.hidden,),
+        **_connection_dims(shape, "post_attention_layernorm", "mlp_hyper_connection"),
         **_under("mlp.", _mixture_dims(shape, layout) if shape.experts else _ffn_dims(shape)),
     }
 
 
 def _mtp_dims(shape: Shape, layout: Layout) -> dict[str, Dims]:
+    first: dict[str, Dims] = {"fc.weight": (shape.hidden, 2 * shape.hidden)}
+    if shape.parts:
+        first = dict.fromkeys(("fc_embedding.weight", "fc_hidden.weight"), (shape.hidden, shape.hidden))
     return {
         "pre_fc_norm_embedding.weight": (shape.hidden,),
-        "pre_fc_norm_hidden.weight": (shape.hidden,),
-        "fc.weight": (shape.hidden, 2 * shape.hidden),
+        "pre_fc_norm_hidden.weight": (shape.hidden * (shape.parts.streams if shape.parts else 1),),
+        **first,
         **_under("layers.0.", _layer_dims(shape, layout, attention=True)),
-        "norm.weight": (shape.hidden,),
+        **_last_connection_dims(shape),
     }
 
 
@@ -273,7 +299,13 @@ def list_tensors(shape: Shape, layout: Layout) -> list[Tensor]:
     dims: dict[str, Dims] = {f"{layout.prefix}embed_tokens.weight": (shape.vocabulary, shape.hidden)}
     for layer in range(shape.layers):
         dims |= _under(f"{layout.prefix}layers.{layer}.", _layer_dims(shape, layout, is_attention(layer)))
-    dims[f"{layout.prefix}norm.weight"] = (shape.hidden,)
+    dims |= _under(layout.prefix, _last_connection_dims(shape))
+    constants: list[Tensor] = []
+    if shape.parts:
+        scope = f"{layout.prefix}layers.{shape.parts.ngram_layer}."
+        dims |= _under(scope, shape.parts.ngram_dims(shape.hidden))
+        for name, values in shape.parts.hash_constants(shape.vocabulary).items():
+            constants.append(Tensor(scope + name, (len(values),), "I64", tuple(values)))
     if not shape.tied:
         dims["lm_head.weight"] = (shape.vocabulary, shape.hidden)
     if layout.mtp:
@@ -281,7 +313,8 @@ def list_tensors(shape: Shape, layout: Layout) -> list[Tensor]:
     if layout.vision:
         dims |= _under("model.visual.", _vision_dims(shape, layout.vision))
     always_f32 = ("A_log", "linear_attn.norm.weight")
-    return [Tensor(name, dims[name], "F32" if name.endswith(always_f32) else layout.dtype) for name in dims]
+    drawn = [Tensor(name, dims[name], "F32" if name.endswith(always_f32) else layout.dtype) for name in dims]
+    return drawn + constants
 
 
 def value_range(tensor: Tensor) -> tuple[float, float]:
@@ -317,7 +350,7 @@ def encode(values: Floats, dtype: str) -> NDArray[Any]:
 
 
 def seeded_payload(tensor: Tensor) -> NDArray[Any]:
-    return encode(draw(tensor), tensor.dtype)
+    return np.array(tensor.integers, "<i8") if tensor.integers else encode(draw(tensor), tensor.dtype)
 
 
 Payload = Callable[[Tensor], NDArray[Any]]

@@ -1,10 +1,12 @@
 """The MTP head in PyTorch, which transformers lacks. It follows the published convention and not deltad's: the pair of
 hidden state t and token t + 1 is at position t, and each draft is computed from the start with no cache.
 
-Run this file to record its drafts in expected/."""
+Run this file to record its drafts, or those for the checkpoints named, in expected/."""
 
+import copy
 import itertools
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import oracle
-from checkpoints import ATTENTION_HEAD_DIM, NORM_EPSILON, ROPE_THETA, ROTARY_DIM, write_checkpoint
+from checkpoints import ATTENTION_HEAD_DIM, ATTENTION_INTERVAL, NORM_EPSILON, ROPE_THETA, ROTARY_DIM, write_checkpoint
 from harness import TEST_MODEL
 from seeded import DRAFTING_MODELS, DRAFTS, EXPECTED, MODELS, TOLERANCE, random_tokens
 
@@ -75,15 +77,56 @@ class Head:
         )
         return self.norm(x, "norm")[-1]
 
+    def hidden_states(self, tokens: list[int]) -> Tensor:
+        states: Tensor = self.model.model(torch.tensor([tokens]), use_cache=False).last_hidden_state[0]
+        return states
+
+    def logits(self, state: Tensor) -> Tensor:
+        logits: Tensor = self.model.lm_head(state)
+        return logits
+
     def drafts(self, tokens: list[int]) -> list[Tensor]:
         """The log-probabilities of the greedy drafts that follow `tokens`."""
-        hidden = self.model.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state[0]
+        hidden = self.hidden_states(tokens[:-1])
         following, distributions = tokens[1:], []
         for _ in range(DRAFTS):
             state = self.last_state(hidden, following)
-            distributions.append(self.model.lm_head(state).log_softmax(-1))
+            distributions.append(self.logits(state).log_softmax(-1))
             hidden, following = torch.cat([hidden, state[None]]), [*following, int(distributions[-1].argmax())]
         return distributions
+
+
+class StreamsHead(Head):
+    """That of qwen4_exp. Its hidden states are the streams before the last blend, and its layer is transformers'."""
+
+    def __init__(self, folder: Path, model: oracle.Model) -> None:
+        super().__init__(folder, model)
+        self.layer = self.copy_of(model.model.layers[ATTENTION_INTERVAL - 1], "layers.0.")
+        self.blend = self.copy_of(model.model.hyper_connection_mixer, "hyper_connection_mixer.")
+
+    def copy_of(self, module: Any, prefix: str) -> Any:
+        own = copy.deepcopy(module)
+        own.load_state_dict({name: self.weights[prefix + name] for name in own.state_dict()})
+        return own
+
+    def hidden_states(self, tokens: list[int]) -> Tensor:
+        seen: list[Tensor] = []
+        with self.model.model.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+            super().hidden_states(tokens)
+        return seen[0][0]
+
+    def last_state(self, hidden: Tensor, following: list[int]) -> Tensor:
+        embedded = self.model.get_input_embeddings()(torch.tensor(following))
+        tokens = self.norm(embedded, "pre_fc_norm_embedding") @ self.weight("fc_embedding").T
+        streams = self.norm(hidden, "pre_fc_norm_hidden").unflatten(-1, (self.model.config.hc_count, -1))
+        x = (streams @ self.weight("fc_hidden").T + tokens[:, None]).flatten(1)[None]
+        angles = self.model.model.rotary_emb(x, torch.arange(len(following)).expand(3, 1, -1))
+        visible = torch.ones(1, 1, len(following), len(following), dtype=torch.bool).tril()
+        state: Tensor = self.layer(x, angles, attention_mask=visible)[0, -1]
+        return state
+
+    def logits(self, state: Tensor) -> Tensor:
+        return super().logits(self.blend(state))
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -109,16 +152,16 @@ def record(head: Head, length: int, seed: int) -> dict[str, Any] | None:
 
 
 def write_expected(name: str, folder: Path) -> None:
-    head = Head(folder, oracle.load(folder))
+    model = oracle.load(folder)
+    head = (StreamsHead if hasattr(model.config, "hc_count") else Head)(folder, model)
     runs = [next(found for seed in itertools.count() if (found := record(head, n, seed))) for n in PROMPT_LENGTHS]
     (EXPECTED / f"mtp_{name}.json").write_text("[\n" + ",\n".join(map(json.dumps, runs)) + "\n]\n")
 
 
 def main() -> None:
-    write_expected("tiny", TEST_MODEL)
-    for name in DRAFTING_MODELS:
+    for name in sys.argv[1:] or ["tiny", *DRAFTING_MODELS]:
         with tempfile.TemporaryDirectory() as folder:
-            write_expected(name, write_checkpoint(Path(folder), *MODELS[name]))
+            write_expected(name, TEST_MODEL if name == "tiny" else write_checkpoint(Path(folder), *MODELS[name]))
 
 
 if __name__ == "__main__":

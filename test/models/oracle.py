@@ -11,17 +11,30 @@ from typing import Any, TypeAlias
 
 import torch
 from numpy.typing import NDArray
-from transformers import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
+from torch.overrides import TorchFunctionMode
+from transformers import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM, Qwen4ExpForCausalLM
+from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextQSAIndexer
 
-from checkpoints import Layout, Shape, Tensor, list_tensors, seed_of, text_config, value_range, write_checkpoint
+from checkpoints import (
+    END_OF_TEXT,
+    Layout,
+    Shape,
+    Tensor,
+    list_tensors,
+    seed_of,
+    text_config,
+    value_range,
+    write_checkpoint,
+)
 from runs import Scores
 from seeded import EXPECTED, MODELS, TOLERANCE, Expected, random_tokens
 
 PROMPT_TOKENS = 200
 OUTPUT_TOKENS = 72
 DECIMALS = 5
+DOCUMENT_ENDS = (20, 63, 100, 101, 126)  # Where a prompt cuts the history of the n-gram embedding.
 
-Model: TypeAlias = Qwen3_5ForCausalLM | Qwen3_5MoeForCausalLM
+Model: TypeAlias = Qwen3_5ForCausalLM | Qwen3_5MoeForCausalLM | Qwen4ExpForCausalLM
 
 # FP32 has to mean FP32 on a GPU too.
 torch.backends.cuda.matmul.allow_tf32 = False
@@ -29,12 +42,31 @@ torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.enable_cudnn_sdp(False)  # It compiles a kernel for every new length.
 
 
+class EarliestAmongEquals(TorchFunctionMode):
+    """Blocks often tie at a score of 0, and topk() leaves the choice among them open."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.Tensor.topk:
+            return func(*args, **(kwargs or {}))
+        scores, count = args
+        return torch.return_types.topk([part[:count] for part in scores.sort(stable=True, descending=True)])
+
+
+def _select_stably(*args: Any, select: Any = Qwen4ExpTextQSAIndexer.forward) -> Any:
+    with EarliestAmongEquals():
+        return select(*args)
+
+
+setattr(Qwen4ExpTextQSAIndexer, "forward", _select_stably)  # noqa: B010
+
+
 def model_class(has_experts: bool) -> Any:
     return Qwen3_5MoeForCausalLM if has_experts else Qwen3_5ForCausalLM
 
 
 def load(folder: Path, dtype: str = "float32", device: str = "cpu") -> Model:
-    family = model_class("moe" in json.loads((folder / "config.json").read_text())["model_type"])
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    family = Qwen4ExpForCausalLM if model_type.startswith("qwen4_exp") else model_class("moe" in model_type)
     model, report = family.from_pretrained(folder, dtype=getattr(torch, dtype), output_loading_info=True)
     if any(report.values()):
         raise ValueError(f"transformers does not load {folder} cleanly: {report}")
@@ -114,6 +146,8 @@ def rounded(values: torch.Tensor) -> list[float]:
 def record(model: Model, seed: int) -> Expected | None:
     """None if a server that is within the tolerance could continue this seed's prompt differently."""
     prompt = random_tokens(PROMPT_TOKENS, seed)
+    if isinstance(model, Qwen4ExpForCausalLM):
+        prompt = [END_OF_TEXT if at in DOCUMENT_ENDS else token for at, token in enumerate(prompt)]
     output = greedy(model, prompt, OUTPUT_TOKENS, stop_tokens=[])
     tokens = prompt + output
     table = logprobs(model, tokens, len(tokens) - 1)

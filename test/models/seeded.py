@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from checkpoints import Layout, Shape, Vision
+from parts import Parts
 
 EXPECTED = Path(__file__).parent / "expected"
 TOLERANCE = 0.002  # Of a log-probability on the CPU, against transformers in FP32.
@@ -46,10 +47,44 @@ MODELS = {
         Shape(hidden=64, ffn=32, query_heads=32, key_heads=16, value_heads=64, experts=24, chosen_experts=10),
         Layout(nested_config=False, prefix="model.", shards=0, mtp=False, fused_experts=False),
     ),
+    # Its attention is sparse from token 36 on.
+    "flash_next": (
+        Shape(layers=8, ffn=64, key_heads=2, value_heads=6, tied=False, experts=16, chosen_experts=4, parts=Parts()),
+        Layout(shards=2),
+    ),
+    # No number of the parts is the published one.
+    "flash_next_other_sizes": (
+        Shape(
+            hidden=96,
+            ffn=32,
+            key_heads=2,
+            value_heads=2,
+            experts=4,
+            chosen_experts=2,
+            parts=Parts(
+                streams=3,
+                rank=24,
+                ngram_layer=0,
+                ngram_width=72,
+                longest_ngram=4,
+                heads_per_ngram=2,
+                taps=3,
+                head_rows=50,
+                shards=1,
+                index_heads=2,
+                index_dim=72,
+                group_tokens=3,
+                budget=45,
+            ),
+        ),
+        Layout(nested_config=False, prefix="model.", dtype="F32", shards=0, mtp=False, fused_experts=False),
+    ),
 }
 DEFAULT_MODEL = "ratio2_tied_sharded"
 EXPERTS_MODEL = "experts_fused_sharded"
-DRAFTING_MODELS = [DEFAULT_MODEL, "ratio3_untied_sharded_f16", EXPERTS_MODEL]  # With a recorded MTP head.
+FLASH_MODEL = "flash_next"
+# With a recorded MTP head.
+DRAFTING_MODELS = [DEFAULT_MODEL, "ratio3_untied_sharded_f16", EXPERTS_MODEL, FLASH_MODEL]
 DRAFTS = 3
 
 

@@ -259,11 +259,11 @@ def test_an_endpoint_that_is_no_hub_leaves_no_trace_in_the_cache(hub, pull, stat
 
 def test_a_pull_warns_before_the_weights_of_a_model_that_cannot_run(hub, pull, model):
     assert "warning" not in pull().stderr
-    hub.push(NEW, NEEDED | {"config.json": b'{"model_type": "qwen4_exp"}'})
+    hub.push(NEW, NEEDED | {"config.json": b'{"model_type": "qwen3_next"}'})
     result = pull()
     assert files_from(result) == hub.files
     assert (
-        result.stderr.index("deltad cannot serve it") < result.stderr.index("Flash-Next") < result.stderr.index(SHARD)
+        result.stderr.index("deltad cannot serve it") < result.stderr.index("qwen3_next") < result.stderr.index(SHARD)
     )
 
 
@@ -274,8 +274,8 @@ def test_a_plan_downloads_no_weights(hub, pull, model):
 
 
 def test_serving_downloads_nothing_more_for_a_config_that_cannot_run(hub, pull):
-    hub.files["config.json"] = b'{"model_type": "qwen4_exp"}'
-    assert_fails(pull("--port", "0", command="serve"), "Flash-Next")
+    hub.files["config.json"] = b'{"model_type": "qwen3_next"}'
+    assert_fails(pull("--port", "0", command="serve"), "qwen3_next")
     assert fetched(hub) == {"config.json"}
 
 

@@ -50,6 +50,9 @@ static void assert_same_config(const struct config *a, const struct config *b)
     cr_assert(a->key_heads == b->key_heads && a->value_heads == b->value_heads);
     cr_assert(a->epsilon == b->epsilon && a->rope_theta == b->rope_theta);
     cr_assert(a->output_gate == b->output_gate && a->tied_head == b->tied_head);
+    cr_assert(a->streams == b->streams && a->stream_rank == b->stream_rank);
+    cr_assert_arr_eq(&a->indexer, &b->indexer, sizeof a->indexer);
+    cr_assert_arr_eq(&a->ngram, &b->ngram, sizeof a->ngram);
     cr_assert_arr_eq(a->layer_kinds, b->layer_kinds, a->layer_count * sizeof *a->layer_kinds);
 }
 
@@ -110,7 +113,7 @@ Test(config, what_cannot_run_is_refused_by_name)
         {"{\"model_type\": \"qwen3_next\", \"num_experts\": 512}", "another family"},
         {"{\"model_type\": null}", "model_type"},
         {"{\"model_type\": \"qwen3_5_moe_text\"}", "moe_intermediate_size is missing"},
-        {"{\"model_type\": \"qwen4_exp\"}", "Flash-Next"},
+        {"{\"model_type\": \"qwen3_8_flash_next\"}", "another family"},
         {"{\"quantization\": {\"bits\": 4}}", "MLX"},
         {"{\"rope_parameters\": {\"rope_type\": \"yarn\"}}", "yarn"},
         {"{\"rope_scaling\": {\"type\": \"linear\"}}", "linear"},
@@ -217,10 +220,10 @@ Test(config, published_shapes_go_by_three_spellings)
 
 Test(config, published_shapes_equal_the_published_configs)
 {
-    static const char *const names[] = {"Qwen3.5-0.8B",      "Qwen3.5-2B",        "Qwen3.5-4B",
-                                        "Qwen3.5-9B",        "Qwen3.5-27B",       "Qwen3.6-27B",
-                                        "Qwen3.8-27B",       "Qwen3.5-35B-A3B",   "Qwen3.6-35B-A3B",
-                                        "Qwen3.5-122B-A10B", "Qwen3.5-397B-A17B", "Qwen3.8-2.4T-A95B"};
+    static const char *const names[] = {
+        "Qwen3.5-0.8B",      "Qwen3.5-2B",        "Qwen3.5-4B",        "Qwen3.5-9B",      "Qwen3.5-27B",
+        "Qwen3.6-27B",       "Qwen3.8-27B",       "Qwen3.5-35B-A3B",   "Qwen3.6-35B-A3B", "Qwen3.5-122B-A10B",
+        "Qwen3.5-397B-A17B", "Qwen3.8-2.4T-A95B", "Qwen3.8-Flash-Next"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         struct config read = accepted(published_json(names[i]));
         struct config listed;
@@ -228,9 +231,4 @@ Test(config, published_shapes_equal_the_published_configs)
         cr_assert(config_published(&listed, names[i], &err));
         assert_same_config(&listed, &read);
     }
-}
-
-Test(config, the_other_published_configs_are_refused)
-{
-    assert_refused(published_json("Qwen3.8-Flash-Next"), "qwen4_exp");
 }

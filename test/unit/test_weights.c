@@ -173,14 +173,14 @@ static void assert_loaded(struct shard shard)
     };
     assert_input(&layer->ffn.gate_up, gate_up);
     assert_output(&layer->ffn.down, "layers.0.mlp.down_proj.weight", SMALL_FFN, shard);
-    assert_vector(layer->mixer_norm, (struct rows){"layers.0.input_layernorm.weight", 0, SMALL_HIDDEN}, 1);
-    assert_vector(layer->ffn_norm, (struct rows){"layers.0.post_attention_layernorm.weight", 0, SMALL_HIDDEN}, 1);
+    assert_vector(layer->to_mixer.norm, (struct rows){"layers.0.input_layernorm.weight", 0, SMALL_HIDDEN}, 1);
+    assert_vector(layer->to_ffn.norm, (struct rows){"layers.0.post_attention_layernorm.weight", 0, SMALL_HIDDEN}, 1);
     assert_deltanet(&weights.layers[2].deltanet, shard);
     assert_attention(&weights.layers[3].attention, shard);
 
     int first = shard.rank * (SMALL_VOCAB / 2), tokens = shard.size == 1 ? SMALL_VOCAB : SMALL_VOCAB / 2 + shard.rank;
     assert_matrix(&weights.embedding, 0, SMALL_HIDDEN, (struct rows[]){{"embed_tokens.weight", first, tokens}, {0}});
-    assert_vector(weights.final_norm, (struct rows){"norm.weight", 0, SMALL_HIDDEN}, 1);
+    assert_vector(weights.to_head.norm, (struct rows){"norm.weight", 0, SMALL_HIDDEN}, 1);
     assert_input(&weights.head, (struct rows[]){{"lm_head.weight", first, tokens}, {0}});
 }
 

@@ -65,6 +65,7 @@ struct mixture_shape {
     enum format routed, shared;
     int max_rows;
     enum format ups; /* if it is quantised, that of every expert's up */
+    bool no_norm;
 };
 
 void check_mixture(struct stage *stage, const struct kernel_case *self);
@@ -81,6 +82,18 @@ void plain_row_random(struct plain_values *row, enum format format, int columns,
 struct matrix_part part_random(struct stage *stage, enum format format, int rows, int columns, uint64_t seed);
 struct matrix_part part_noise(struct stage *stage, enum format format, int rows, int columns);
 
+struct streams_shape {
+    int streams, hidden;
+    int rank, max_rows; /* of a blend */
+    enum format format;
+    int longest_ngram, taps;
+};
+
+void check_blend(struct stage *stage, const struct kernel_case *self);
+void time_blend(struct stage *stage, const struct kernel_case *self);
+void check_pair_streams(struct stage *stage, const struct kernel_case *self);
+void check_ngram(struct stage *stage, const struct kernel_case *self);
+
 /* A struct script is the shape of these three. */
 void check_snapshot_faults(struct stage *stage, const struct kernel_case *self);
 void check_deltanet(struct stage *stage, const struct kernel_case *self);
@@ -90,7 +103,8 @@ void check_attention(struct stage *stage, const struct kernel_case *self);
 struct mixer_load {
     int streams, context, prefill_rows;
     enum kv_format kv_format;
-    int turns; /* if not 0, the streams verify so many rows each */
+    int turns;   /* if not 0, the streams verify so many rows each */
+    bool sparse; /* attention: that of Flash-Next */
 };
 
 void time_deltanet(struct stage *stage, const struct kernel_case *self);

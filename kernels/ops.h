@@ -448,7 +448,8 @@ struct ops {
     /* Only stores keys and values, of decodes or lines and of tiles. attention_decode() takes the lines of verifies
      * once they are stored. */
     void (*attention_store)(struct device *device, const struct attention_args *args);
-    /* The three attention ops again, over the tokens that an indexer chooses. A prefill is never recorded. */
+    /* The three attention ops again, over the tokens that an indexer chooses. A prefill is never recorded, and a decode
+     * itself stores the lines of verifies. */
     void (*sparse_prefill)(struct device *device, const struct attention_args *args,
                            const struct indexer_args *indexer);
     void (*sparse_decode)(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);

@@ -90,12 +90,11 @@ static void store_rows(const struct device *device, const struct attention_args 
 }
 
 static void store_decodes(const struct device *device, const struct attention_args *args,
-                          const struct indexer_args *indexer, bool lines_too)
+                          const struct indexer_args *indexer)
 {
     const struct segment *segments = args->batch->segments;
     for (int i = 0; i < args->batch->decodes; i++)
-        if (lines_too || segments[i].kind == SEGMENT_DECODE)
-            store_rows(device, args, indexer, &segments[i], segments[i].first_row, 1);
+        store_rows(device, args, indexer, &segments[i], segments[i].first_row, 1);
 }
 
 static void store_tiles(const struct device *device, const struct attention_args *args,
@@ -223,7 +222,7 @@ static void attend(const struct device *device, const struct attention_args *arg
 
 void cpu_sparse_store(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
 {
-    store_decodes(device, args, indexer, true);
+    store_decodes(device, args, indexer);
     store_tiles(device, args, indexer);
 }
 
@@ -246,7 +245,7 @@ void cpu_sparse_prefill(struct device *device, const struct attention_args *args
 void cpu_sparse_decode(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
 {
     const struct batch *batch = args->batch;
-    store_decodes(device, args, indexer, false);
+    store_decodes(device, args, indexer);
 
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(attention_threads(device, args))
     for (int i = 0; i < batch->decodes; i++)

@@ -51,14 +51,19 @@ static __global__ void __launch_bounds__(THREADS, 1) flash(const __grid_constant
     store_gated(a, w, softmax);
 }
 
-void cuda_attention_prefill(struct device *device, const struct attention_args *args)
+void attend_tiles(struct device *device, const attention &a)
 {
-    attention a(args);
     bool fp8 = a.step.kv_format == KV_FP8;
-    store_tiles(device, a);
     if (fp8 ? device->hopper.fp8_attention : device->hopper.attention)
         attention_prefill_hopper(device, a);
     else
         launch(device, "attention_prefill", fp8 ? flash<fp8_page> : flash<kv_page>,
                {prefill_grid(a), THREADS, sizeof(shared)}, a);
+}
+
+void cuda_attention_prefill(struct device *device, const struct attention_args *args)
+{
+    attention a(args);
+    store_tiles(device, a);
+    attend_tiles(device, a);
 }

@@ -94,4 +94,6 @@ DEVICE void store_gated(const attention &a, const warp_work &w, const running_so
 }
 
 void store_tiles(struct device *device, const attention &a);
+/* Once they are stored. */
+void attend_tiles(struct device *device, const attention &a);
 void attention_prefill_hopper(struct device *device, const attention &a);

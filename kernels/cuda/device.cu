@@ -290,7 +290,7 @@ static size_t scratch_bytes(const struct device *device, const struct workload *
 {
     return std::max({cuda_linear_scratch(workload), cuda_mixture_scratch(workload),
                      cuda_deltanet_prefill_scratch(workload), cuda_attention_decode_scratch(device, workload),
-                     cuda_sample_scratch(workload)});
+                     cuda_sparse_scratch(device, workload), cuda_sample_scratch(workload)});
 }
 
 static size_t cuda_workspace_bytes(struct device *device, const struct workload *workload)
@@ -477,6 +477,9 @@ extern "C" __attribute__((visibility("default"))) const struct ops cuda_ops = {
     .attention_decode = cuda_attention_decode,
     .deltanet_verify = cuda_deltanet_verify,
     .attention_store = cuda_attention_store,
+    .sparse_prefill = cuda_sparse_prefill,
+    .sparse_decode = cuda_sparse_decode,
+    .sparse_store = cuda_sparse_store,
     .pair = cuda_pair,
     .pair_streams = cuda_pair_streams,
     .accept = cuda_accept,

@@ -109,6 +109,9 @@ void cuda_attention_prefill(struct device *device, const struct attention_args *
 void cuda_attention_decode(struct device *device, const struct attention_args *args);
 void cuda_deltanet_verify(struct device *device, const struct deltanet_args *args, int turns);
 void cuda_attention_store(struct device *device, const struct attention_args *args);
+void cuda_sparse_prefill(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
+void cuda_sparse_decode(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
+void cuda_sparse_store(struct device *device, const struct attention_args *args, const struct indexer_args *indexer);
 void cuda_open_round(struct device *device, const struct round_args *args);
 void cuda_pair(struct device *device, const struct pair_args *args);
 void cuda_accept(struct device *device, const struct accept_args *args);
@@ -132,4 +135,5 @@ size_t cuda_linear_scratch(const struct workload *workload);
 size_t cuda_mixture_scratch(const struct workload *workload);
 size_t cuda_deltanet_prefill_scratch(const struct workload *workload);
 size_t cuda_attention_decode_scratch(const struct device *device, const struct workload *workload);
+size_t cuda_sparse_scratch(const struct device *device, const struct workload *workload);
 size_t cuda_sample_scratch(const struct workload *workload);

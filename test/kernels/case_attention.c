@@ -118,12 +118,22 @@ static struct attention_layer layer_new(struct stage *stage, const struct script
     return (struct attention_layer){script, args, indexer};
 }
 
+static void clear_prefill_rows(struct stage *stage, const struct attention_layer *layer, const struct table *out)
+{
+    size_t row_bytes = format_bytes(out->format) * out->stride, first = layer->indexer.host_tiles->first_row;
+    stage->ops->fill(stage->device, (char *)out->data + first * row_bytes, 0, (out->rows - first) * row_bytes);
+}
+
 /* A verify is only stored. */
 static void enqueue(struct stage *stage, const void *layer, enum segment_kind kind, const struct table *out,
                     const struct table *in)
 {
     const struct ops *ops = stage->ops;
     struct attention_layer own = *(const struct attention_layer *)layer;
+    if (kind == SEGMENT_PREFILL && own.script->stores_prefills) {
+        clear_prefill_rows(stage, &own, out);
+        kind = SEGMENT_VERIFY;
+    }
     own.args.out = out->data;
     own.args.in = in->data;
     own.args.in_stride = own.indexer.in_stride = in->stride;
@@ -145,7 +155,8 @@ static void verify(struct stage *stage, const void *layer, const struct draft *d
     struct attention_layer own = *(const struct attention_layer *)layer;
     struct batch lines = draft_lines(draft);
     own.args.batch = &lines;
-    enqueue(stage, &own, SEGMENT_VERIFY, out, in);
+    if (!own.indexer.shape.chosen)
+        enqueue(stage, &own, SEGMENT_VERIFY, out, in);
     enqueue(stage, &own, SEGMENT_DECODE, out, in);
 }
 

@@ -268,6 +268,7 @@ const struct kernel_case kernel_cases[] = {
     {"sparse/fp8-tour", CASE_SMALL, SPARSE(3, 1, (EXACT(20), IN_FP8), TOUR)},
     {"sparse/verify", CASE_SMALL, SPARSE(2, 1, (EXACT(3)), ROUNDS)},
     {"sparse/first-hidden", CASE_SMALL, SPARSE(2, 1, (EXACT(3), .hides_first = true), ROUNDS)},
+    {"sparse/stored", CASE_SMALL, SPARSE(2, 2, (EXACT(3), .hides_first = true, .stores_prefills = true), TOUR)},
     {"sparse/rotated", CASE_SMALL, SPARSE(2, 1, (.indexer = {4, 128, 4, 6}), TOUR)},
     {"sparse/other-indexer", CASE_SMALL, SPARSE(1, 1, (.indexer = {3, 72, 5, 4}), TOUR)},
     {"sparse/dense-first", CASE_SMALL, SPARSE(1, 1, (EXACT(65)), {.prefills = {330, 5}}, {.decodes = 2, .repeats = 1})},
@@ -283,6 +284,8 @@ const struct kernel_case kernel_cases[] = {
     {"sparse/verify-crowd", CASE_LARGE, SPARSE(4, 2, (EXACT(8)), CROWDED_ROUNDS)},
     {"sparse/published", CASE_LARGE, SPARSE(24, 2, (EXACT(512)), PAST_BUDGET)},
     {"sparse/fp8-published", CASE_LARGE, SPARSE(12, 1, (EXACT(512), IN_FP8), PAST_BUDGET)},
+    {"sparse/64k", CASE_LARGE, SPARSE(1, 1, (EXACT(512), .stores_prefills = true), {.prefills = {8100, 3}, .repeats = 7},
+                                      {.decodes = 2, .repeats = 5}, {.decodes = 2, .turns = 4, .repeats = 2})},
     {"sparse/many-groups", CASE_LARGE, SPARSE(1, 1, (.indexer = {4, 128, 1, 40}, .exact_scores = true), LONG)},
 
     {"sample/1000", CASE_SMALL, check_sample, LOGITS(BELL, 1000, 23, 1)},

@@ -36,6 +36,7 @@ struct script {
     struct move moves[SCRIPT_MAX_MOVES];
     enum kv_format kv_format;
     bool hides_first;
+    bool stores_prefills;         /* and gives them zeros as their output */
     struct indexer_shape indexer; /* of sparse attention */
     bool exact_scores;            /* see indexer.c; a script with verifies needs them */
 };

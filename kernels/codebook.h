@@ -49,3 +49,16 @@ CODEBOOK_RULE struct signed_octet codebook_octet(enum format format, uint32_t lo
     }
     return octet;
 }
+
+/* Adds to a run whose entry has its scales. `indices` are one or two, and all of a step's have the same top bit. */
+CODEBOOK_RULE void codebook_set_octet(struct plain_run *run, enum format format, int octet, const uint32_t *indices,
+                                      uint8_t signs)
+{
+    int count = quantised_bits(format) - 1, run_bits = codebook_run_bits(format);
+    for (int i = 0; i < count; i++) {
+        run->codes[octet * OCTET + i] = (uint8_t)indices[i];
+        run->entry.own |= (indices[i] & ((1U << run_bits) - 1)) >> 8 << (8 + 2 * octet + i);
+    }
+    run->codes[octet * OCTET + count] = signs;
+    run->entry.shared |= indices[0] >> run_bits << 16;
+}

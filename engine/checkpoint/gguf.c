@@ -196,6 +196,25 @@ static bool locate(struct tensor *tensor, const struct tensor_file *file, struct
     return true;
 }
 
+/* Some forks of llama.cpp give Q2_0's number to other layouts. A file's first such tensor shows that by the room that
+ * it has, up to the next tensor or the file's end. */
+static bool check_q2_0(const struct tensor *tensors, size_t count, size_t end, size_t alignment, struct error *err)
+{
+    const struct tensor *tensor = tensors;
+    while (tensor < tensors + count && strcmp(tensor->dtype, "Q2_0") != 0)
+        tensor++;
+    if (tensor == tensors + count)
+        return true;
+    for (size_t i = 0; i < count; i++)
+        if (tensors[i].offset > tensor->offset)
+            end = MIN(end, tensors[i].offset);
+    size_t room = end - tensor->offset;
+    return (room >= tensor->bytes && room - tensor->bytes < alignment) ||
+           error_set(err, ERROR_UNSUPPORTED,
+                     "tensor %s has %zu bytes, and llama.cpp's Q2_0 would have %zu; a fork's layout is not supported",
+                     tensor->name, room, tensor->bytes);
+}
+
 static bool read_header(struct reader *reader, struct tensors *tensors, cJSON **metadata)
 {
     if (read_unsigned(reader, sizeof(uint32_t)) != MAGIC)
@@ -220,7 +239,9 @@ static bool read_header(struct reader *reader, struct tensors *tensors, cJSON **
     for (size_t i = first; i < tensors->tensor_count; i++)
         if (!locate(&tensors->tensors[i], reader->file, reader->err))
             return false;
-    return first == tensors->tensor_count || tensors_check_apart(tensors, first, reader->err);
+    size_t added = tensors->tensor_count - first;
+    return !added || (check_q2_0(&tensors->tensors[first], added, reader->file->bytes, alignment, reader->err) &&
+                      tensors_check_apart(tensors, first, reader->err));
 }
 
 /* Takes over the path. Only the first file's metadata is kept. */

@@ -6,13 +6,19 @@
 #include <sys/param.h>
 
 #include "engine/base/memory.h"
-#include "engine/checkpoint/iq3_grid.h"
+#include "kernels/codebook.h"
 #include "kernels/cpu/format.h"
 
 enum { RUN = QUANTISED_RUN_COLUMNS, HALF_RUN = RUN / 2, LARGE = 8 * RUN, SIX_BITS = 0x3f, MIDDLE_OF_SIX_BITS = 32 };
 
 /* As they lie in the file, where they are not aligned. The scales of more than a byte are F16. */
 #define BLOCK struct __attribute__((packed))
+
+BLOCK q2_0
+{
+    uint16_t scale;
+    uint8_t low[2][OCTET];
+};
 
 BLOCK q4_0
 {
@@ -87,11 +93,43 @@ BLOCK iq4_xs
     uint8_t own_low[4], low[8][HALF_RUN];
 };
 
+/* In both XXS types, a run's word has 7 bits of signs for each octet, and then its scale. */
+BLOCK iq2_xxs_run
+{
+    uint8_t indices[RUN_OCTETS];
+    uint32_t signs_and_own;
+};
+
+BLOCK iq2_xxs
+{
+    uint16_t shared;
+    struct iq2_xxs_run runs[8];
+};
+
+BLOCK iq2_xs
+{
+    uint16_t shared, index_and_signs[8][RUN_OCTETS];
+    uint8_t own[8];
+};
+
+BLOCK iq2_s
+{
+    uint16_t shared;
+    uint8_t low[8][RUN_OCTETS], signs[8][RUN_OCTETS], high[8], own[8];
+};
+
+BLOCK iq3_xxs
+{
+    uint16_t shared;
+    uint8_t indices[8][2 * RUN_OCTETS];
+    uint32_t signs_and_own[8];
+};
+
 BLOCK iq3_s
 {
     uint16_t shared;
-    uint8_t low[8][8], high[8];
-    uint32_t signs[8], own;
+    uint8_t low[8][2 * RUN_OCTETS], high[8], signs[8][RUN_OCTETS];
+    uint32_t own;
 };
 
 /* Field number `index` of a word whose fields are `bits` wide. */
@@ -124,6 +162,14 @@ static void add_fifth_bits(struct plain_run *run, uint32_t bits)
 {
     for (int i = 0; i < RUN; i++)
         run->codes[i] |= field(bits, 1, i) << 4;
+}
+
+static void read_q2_0(struct plain_run *run, const uint8_t *bytes, int index)
+{
+    const struct q2_0 *block = (const struct q2_0 *)bytes + index / 2;
+    for (int i = 0; i < RUN; i++)
+        run->codes[i] = (uint8_t)field(block->low[index % 2][i / 4], 2, i % 4);
+    run->entry.own = block->scale;
 }
 
 static void read_q4_0(struct plain_run *run, const uint8_t *bytes, int index)
@@ -250,23 +296,75 @@ static void read_iq4_xs(struct plain_run *run, const uint8_t *bytes, int index)
                                     f16_from_float((float)(own - MIDDLE_OF_SIX_BITS))};
 }
 
-/* A level is odd and within 15 of zero, so Q5_K's format holds it, with a minimum of 16 times the scale. */
+/* The eighth sign makes their count even. */
+static uint8_t eight_signs(uint32_t seven)
+{
+    return (uint8_t)(seven | __builtin_parity(seven) << 7);
+}
+
+static void read_iq2_xxs(struct plain_run *run, const uint8_t *bytes, int index)
+{
+    const struct iq2_xxs *block = (const struct iq2_xxs *)bytes + index / 8;
+    index %= 8;
+    uint32_t word = block->runs[index].signs_and_own;
+    run->entry = (struct run_entry){block->shared, field(word, 4, 7) * 0x11};
+    for (int i = 0; i < RUN_OCTETS; i++) {
+        uint32_t pattern = IQ2_XXS_PATTERNS + block->runs[index].indices[i];
+        codebook_set_octet(run, FORMAT_IQ2, i, &pattern, eight_signs(field(word, 7, i)));
+    }
+}
+
+static void read_iq2_xs(struct plain_run *run, const uint8_t *bytes, int index)
+{
+    const struct iq2_xs *block = (const struct iq2_xs *)bytes + index / 8;
+    index %= 8;
+    run->entry = (struct run_entry){block->shared, block->own[index]};
+    for (int i = 0; i < RUN_OCTETS; i++) {
+        uint32_t both = block->index_and_signs[index][i], pattern = IQ2_XS_PATTERNS + field(both, 9, 0);
+        codebook_set_octet(run, FORMAT_IQ2, i, &pattern, eight_signs(both >> 9));
+    }
+}
+
+static void read_iq2_s(struct plain_run *run, const uint8_t *bytes, int index)
+{
+    const struct iq2_s *block = (const struct iq2_s *)bytes + index / 8;
+    index %= 8;
+    run->entry = (struct run_entry){block->shared, block->own[index]};
+    for (int i = 0; i < RUN_OCTETS; i++) {
+        uint32_t pattern = IQ2_S_PATTERNS + (block->low[index][i] | field(block->high[index], 2, i) << 8);
+        codebook_set_octet(run, FORMAT_IQ2, i, &pattern, block->signs[index][i]);
+    }
+}
+
+static void read_iq3_xxs(struct plain_run *run, const uint8_t *bytes, int index)
+{
+    const struct iq3_xxs *block = (const struct iq3_xxs *)bytes + index / 8;
+    index %= 8;
+    uint32_t word = block->signs_and_own[index], patterns[2];
+    run->entry = (struct run_entry){block->shared, field(word, 4, 7)};
+    for (int i = 0; i < RUN_OCTETS; i++) {
+        for (int half = 0; half < 2; half++)
+            patterns[half] = IQ3_XXS_PATTERNS + block->indices[index][2 * i + half];
+        codebook_set_octet(run, FORMAT_IQ3, i, patterns, eight_signs(field(word, 7, i)));
+    }
+}
+
 static void read_iq3_s(struct plain_run *run, const uint8_t *bytes, int index)
 {
     const struct iq3_s *block = (const struct iq3_s *)bytes + index / 8;
-    const int zero = 16;
     index %= 8;
-    for (int i = 0; i < RUN; i++) {
-        uint32_t pattern = IQ3_GRID[block->low[index][i / 4] | field(block->high[index], 1, i / 4) << 8];
-        int magnitude = 2 * (int)field(pattern, 3, i % 4) + 1;
-        run->codes[i] = (uint8_t)(field(block->signs[index], 1, i) ? zero - magnitude : zero + magnitude);
+    run->entry = (struct run_entry){block->shared, field(block->own, 4, index)};
+    for (int i = 0; i < RUN_OCTETS; i++) {
+        uint32_t patterns[2];
+        for (int half = 0; half < 2; half++)
+            patterns[half] =
+                IQ3_S_PATTERNS + (block->low[index][2 * i + half] | field(block->high[index], 1, 2 * i + half) << 8);
+        codebook_set_octet(run, FORMAT_IQ3, i, patterns, block->signs[index][i]);
     }
-    uint32_t own = 2 * field(block->own, 4, index) + 1,
-             minimum = f16_from_float((float)zero * f16_to_float(block->shared));
-    run->entry = (struct run_entry){block->shared | minimum << 16, own | own << 8};
 }
 
 static const struct block_type types[] = {
+    {"Q2_0", 2 * RUN, sizeof(struct q2_0), FORMAT_INT2, read_q2_0},
     {"Q4_0", RUN, sizeof(struct q4_0), FORMAT_INT4_G32, read_q4_0},
     {"Q4_1", RUN, sizeof(struct q4_1), FORMAT_INT5, read_q4_1},
     {"Q5_0", RUN, sizeof(struct q5_0), FORMAT_INT5, read_q5_0},
@@ -279,7 +377,11 @@ static const struct block_type types[] = {
     {"Q4_K", LARGE, sizeof(struct q4_k), FORMAT_K4, read_q4_k},
     {"Q5_K", LARGE, sizeof(struct q5_k), FORMAT_K5, read_q5_k},
     {"Q6_K", LARGE, sizeof(struct q6_k), FORMAT_K6, read_q6_k},
-    {"IQ3_S", LARGE, sizeof(struct iq3_s), FORMAT_K5, read_iq3_s},
+    {"IQ2_XXS", LARGE, sizeof(struct iq2_xxs), FORMAT_IQ2, read_iq2_xxs},
+    {"IQ2_XS", LARGE, sizeof(struct iq2_xs), FORMAT_IQ2, read_iq2_xs},
+    {"IQ2_S", LARGE, sizeof(struct iq2_s), FORMAT_IQ2, read_iq2_s},
+    {"IQ3_XXS", LARGE, sizeof(struct iq3_xxs), FORMAT_IQ3, read_iq3_xxs},
+    {"IQ3_S", LARGE, sizeof(struct iq3_s), FORMAT_IQ3, read_iq3_s},
     {"IQ4_XS", LARGE, sizeof(struct iq4_xs), FORMAT_IQ4, read_iq4_xs},
 };
 
@@ -294,7 +396,7 @@ const struct block_type *block_type_named(const char *name)
 struct encoding block_type_encoding(const struct block_type *type)
 {
     /* Where every run has its scales to itself, a cut parts none from them. */
-    return (struct encoding){type->format, 1, type->values == RUN ? WHOLE_SIDE : type->values,
+    return (struct encoding){type->format, 1, type->values < LARGE ? WHOLE_SIDE : type->values,
                              (float)(NBBY * type->bytes) / (float)type->values};
 }
 

@@ -5,7 +5,9 @@
 #include "engine/checkpoint/tensors.h"
 #include "kernels/quantised.h"
 
-#define GGUF_BLOCK_TYPES "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ3_S, IQ4_NL, IQ4_XS and MXFP4"
+#define GGUF_BLOCK_TYPES                                                                                               \
+    "Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ2_XXS, IQ2_XS, IQ2_S, "                       \
+    "IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS and MXFP4"
 
 struct block_type {
     const char *name;

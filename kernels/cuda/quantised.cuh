@@ -2,8 +2,8 @@
  *
  * A warp multiplies a band of 16 rows by a step of 128 columns, both operands in shared memory. Of every 32 columns a
  * lane takes one octet, of two of the band's rows and of one input row. The codes become BF16 exactly, and the scales
- * are applied exactly or to FP32 sums, so no weight is rounded. Only K6's products of a code and its half run's scale
- * can have more bits than a BF16. Minimums take a second product with the inputs. */
+ * are applied exactly or to FP32 sums, so no weight is rounded. Only K6's and IQ2's products of a level and its half
+ * run's scale can have more bits than a BF16. Minimums take a second product with the inputs. */
 #pragma once
 
 #include "kernels/cuda/linear.cuh"
@@ -125,7 +125,8 @@ struct step_row {
             return raised_octet<FORMAT>(codes_of(run), run);
         } else {
             group_scales own = scales(run);
-            uint4 plain = octet_levels<FORMAT>(codes_of(run), run, own.zero);
+            uint4 plain = octet_levels<FORMAT>(codes_of(run), run, own.zero, entry_of(run),
+                                               run * RUN_COLUMNS + lane_index() % 4U * OCTET);
             auto pair = [&](uint32_t two) { return HALVED ? multiply_pairs(two, pack(own.inner, own.inner)) : two; };
             return {pair(plain.x), pair(plain.y), pair(plain.z), pair(plain.w)};
         }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/codebook.cuh"
 #include "kernels/quantised.h"
 
 constexpr uint32_t BOTH_HALVES = 0x10001;
@@ -98,11 +99,14 @@ DEVICE uint4 e2m1_octet(uint32_t codes, uint32_t scale_twice)
     return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-/* An octet's levels less their zero, exactly. `codes` are eight bytes, or the words of its planes. Not for NVFP4. */
+/* An octet's levels less their zero, exactly. `codes` are eight bytes, or the words of its planes. Not for NVFP4.
+ * Only a codebook needs `entry` and `column`. */
 template <enum format FORMAT>
-DEVICE uint4 octet_levels(uint2 codes, int run, int zero)
+DEVICE uint4 octet_levels(uint2 codes, int run, int zero, run_entry entry, int column)
 {
-    if constexpr (FORMAT == FORMAT_FP8)
+    if constexpr (quantised_has_codebook(FORMAT))
+        return codebook_levels<FORMAT>(codes, entry, column);
+    else if constexpr (FORMAT == FORMAT_FP8)
         return fp8_octet(codes);
     else if constexpr (FORMAT == FORMAT_INT8)
         return int8_octet(codes);
@@ -123,7 +127,7 @@ DEVICE uint4 scaled_octet(uint2 codes, run_entry entry, int column)
     } else {
         group_scales scales = quantised_scales(FORMAT, entry, column);
         float scale = scales.outer * scales.inner, minimum = scales.outer_minimum * scales.inner_minimum;
-        uint4 levels = octet_levels<FORMAT>(codes, quantised_run_of(column), scales.zero);
+        uint4 levels = octet_levels<FORMAT>(codes, quantised_run_of(column), scales.zero, entry, column);
         auto weight = [&](float level) {
             return quantised_has_minimum(FORMAT) ? level * scale + minimum : level * scale;
         };

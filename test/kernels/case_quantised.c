@@ -102,7 +102,7 @@ void check_quantised_embed(struct stage *stage, const struct kernel_case *self)
         tokens[i] = VOCAB_SIZE - 1 - i;
     struct batch batch = {
         .tokens = stage_copy(stage, tokens, sizeof tokens), .rows = VOCAB_SIZE, .vocab_size = VOCAB_SIZE};
-    for (enum format format = FORMAT_FP8; format <= FORMAT_MXFP4; format++) {
+    for (enum format format = FORMAT_FP8; format <= FORMAT_LAST; format++) {
         struct matrix_part parts[] = {part_noise(stage, format, HELD, COLUMNS),
                                       part_random(stage, format, HELD, COLUMNS, 1)};
         for (int i = 0; i < LENGTH(parts); i++) {

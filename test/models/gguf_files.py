@@ -1,5 +1,6 @@
 """Converts a checkpoint to GGUF as llama.cpp does. The gguf package names, quantises and writes the tensors."""
 
+import enum
 import json
 import re
 import zlib
@@ -19,8 +20,14 @@ Bytes = NDArray[np.uint8]
 # Gives a matrix's type and its bytes, from GGUF's name for it and its values.
 Encoder = Callable[[str, Floats], tuple[str, NDArray[Any]]]
 
+# What the gguf package lacks. A block of Q2_0 is an F16 scale and 64 codes of two bits, the first lowest.
+LaterType = enum.IntEnum("LaterType", {"Q2_0": 42})
+TYPES: dict[str, Any] = {**gguf.GGMLQuantizationType.__members__, **LaterType.__members__}
+gguf.GGML_QUANT_SIZES[TYPES["Q2_0"]] = 64, 18
+
 # For each quantised type, where in a block its F16 scale and minimum are, and the code that the minimum should offset.
 BLOCK_SCALES: dict[str, tuple[int, float | None]] = {
+    "Q2_0": (0, None),
     "Q4_0": (0, None),
     "Q4_1": (0, -7.5),
     "Q5_0": (0, None),
@@ -31,6 +38,10 @@ BLOCK_SCALES: dict[str, tuple[int, float | None]] = {
     "Q4_K": (0, 7.5),
     "Q5_K": (0, 15.5),
     "Q6_K": (208, None),
+    "IQ2_XXS": (0, None),
+    "IQ2_XS": (0, None),
+    "IQ2_S": (0, None),
+    "IQ3_XXS": (0, None),
     "IQ3_S": (0, None),
     "IQ4_NL": (0, None),
     "IQ4_XS": (0, None),
@@ -149,14 +160,21 @@ def is_matrix(name: str, values: Floats) -> bool:
     return values.ndim > 1 and "conv1d" not in name and not name.endswith("mlp.gate.weight")
 
 
+def decode_q2_0(stored: Bytes) -> Floats:
+    blocks = stored.reshape(-1, 18)
+    codes = np.stack([blocks[:, 2:] >> shift & 3 for shift in (0, 2, 4, 6)], axis=-1).reshape(-1, 64)
+    weights: Floats = (codes.astype("<f4") - 1) * blocks[:, :2].view("<f2")
+    return weights.reshape(*stored.shape[:-1], -1)
+
+
 def decode(type_name: str, stored: NDArray[Any]) -> Floats:
-    decoded: Floats = gguf.dequantize(stored, gguf.GGMLQuantizationType[type_name])
+    decoded: Floats = decode_q2_0(stored) if type_name == "Q2_0" else gguf.dequantize(stored, TYPES[type_name])
     return decoded
 
 
 def random_blocks(type_name: str, name: str, dims: tuple[int, ...]) -> Bytes:
     """The package cannot quantise to most types. These are any bytes, but for scales that keep a product's size."""
-    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+    values, size = gguf.GGML_QUANT_SIZES[TYPES[type_name]]
     random = np.random.RandomState(zlib.crc32(name.encode()))
     blocks = random.randint(256, size=(int(np.prod(dims)) // values, size), dtype=np.uint8)
     place, middle = BLOCK_SCALES[type_name]
@@ -212,7 +230,7 @@ def write_gguf(
             type_name, stored = choice, gguf.quantize(values, gguf.GGMLQuantizationType[choice])
         else:
             type_name, stored = choice(stored_name, values)
-        writer.add_tensor(stored_name, stored, raw_dtype=gguf.GGMLQuantizationType[type_name])
+        writer.add_tensor(stored_name, stored, raw_dtype=TYPES[type_name])
     change(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -16,7 +17,7 @@ import pytest
 from chats import user
 from checkpoints import Layout, Shape, draw, list_tensors, write_checkpoint
 from groups import start_group
-from harness import BINARY, TEST_MODEL, Daemon, run_deltad
+from harness import BINARY, ROOT, TEST_MODEL, Daemon, run_deltad
 from recall import check_every_stream_recalls_its_code, recall_messages
 from runs import TOP_LOGPROBS, all_at_once, chosen, complete, rms_difference
 from seeded import MODELS, TOLERANCE, load_expected, random_tokens
@@ -25,7 +26,8 @@ FLAGS = ("--max-num-batched-tokens", 96, "--max-num-seqs", 4)
 CHATS = [[user("What is 7 + 8?")], [user("Repeat:\nhello 世界 🚀 café")], recall_messages("583019", 2)]
 ANSWERS = ["The answer is 15.", "hello 世界 🚀 café", "Your code is 583019."]
 K_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
-TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *K_TYPES, "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"]
+CODEBOOK_TYPES = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+TYPES = ["Q2_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *K_TYPES, *CODEBOOK_TYPES, "IQ4_NL", "IQ4_XS", "MXFP4"]
 NOT_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
@@ -115,6 +117,34 @@ def test_a_type_decodes_exactly_as_in_the_gguf_package_however_it_is_cut(files, 
             assert np.array_equal(values, wanted[name]), (name, slice_columns)
 
 
+def test_the_codebooks_are_what_their_script_prints():
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts" / "write_codebooks.py"], text=True)
+    assert printed == (ROOT / "kernels" / "codebook_tables.h").read_text()
+
+
+def test_q2_0_has_its_first_code_lowest_and_one_for_zero(files, narrowest):
+    """The package lacks this type, so one block is spelt out."""
+    block = np.array([0x00, 0x38, 0b11100100, *[0b01010101] * 14, 0b00000011], np.uint8)
+
+    def repeat(_, values):
+        return "Q2_0", np.tile(block, (len(values), values.shape[1] // 64))
+
+    loaded = loaded_tensors(files.write_gguf(narrowest / "model.gguf", narrowest, repeat))
+    assert list(loaded["model.embed_tokens.weight"][:64]) == [-0.5, 0, 0.5, 1, *[0] * 56, 1, -0.5, -0.5, -0.5]
+
+
+@pytest.mark.parametrize(("block_values", "block_bytes"), [(128, 34), (64, 30)])
+def test_a_forks_layout_of_q2_0_is_refused(files, narrowest, monkeypatch, block_values, block_bytes):
+    blocks = np.zeros((768, 256 // block_values * block_bytes), np.uint8)
+
+    def encode(name, values):
+        return ("Q2_0", blocks) if name == "blk.0.ffn_up.weight" else ("F32", values)
+
+    monkeypatch.setitem(files.gguf.GGML_QUANT_SIZES, files.TYPES["Q2_0"], (block_values, block_bytes))
+    message = refusal(files.write_gguf(narrowest / "model.gguf", narrowest, encode))
+    assert f"blk.0.ffn_up.weight has {blocks.size} bytes, and llama.cpp's Q2_0 would" in message
+
+
 @pytest.fixture(scope="module", params=[0, 4], ids=["dense", "experts"])
 def mixed(request, files, tmp_path_factory):
     """Twins in which no matrix has the type of its neighbours. All experts are chosen, whatever the rounding."""
@@ -160,7 +190,7 @@ def test_seeded_weights_have_the_types_of_the_file(files, narrowest):
     )
 
 
-@pytest.mark.parametrize("type_name", ["Q4_0", "Q5_1", "Q4_K", "IQ4_XS", "MXFP4"])
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q5_1", "Q4_K", "IQ2_XS", "IQ4_XS", "MXFP4"])
 def test_a_scale_that_is_not_finite_is_refused(files, narrowest, type_name):
     def spoil(name, values):
         blocks = files.random_blocks(type_name, name, values.shape)

@@ -108,14 +108,12 @@ def test_a_plan_needs_only_the_headers_and_serving_fetches_the_rest(hub, pull, t
 def test_a_file_that_would_be_refused_is_not_downloaded_to_be_served(hub, pull, tmp_path):
     def add_other_type(writer):
         blocks = np.zeros((1, 66), "u1")
-        writer.add_tensor("output.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.IQ2_XXS)
+        writer.add_tensor("output.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.TQ2_0)
 
-    hub.files["M-IQ2_XXS.gguf"] = write_gguf(
-        tmp_path / "m.gguf", TEST_MODEL, "BF16", change=add_other_type
-    ).read_bytes()
-    cause = "M-IQ2_XXS.gguf: tensor output.weight has type IQ2_XXS"
-    assert_fails(pull("--port", "0", "--device", "cpu", command="serve", model=named("IQ2_XXS")), cause)
+    hub.files["M-TQ2_0.gguf"] = write_gguf(tmp_path / "m.gguf", TEST_MODEL, "BF16", change=add_other_type).read_bytes()
+    cause = "M-TQ2_0.gguf: tensor output.weight has type TQ2_0"
+    assert_fails(pull("--port", "0", "--device", "cpu", command="serve", model=named("TQ2_0")), cause)
     assert not pull.repository.exists()
-    pulled = pull(model=named("IQ2_XXS"))
+    pulled = pull(model=named("TQ2_0"))
     assert cause in pulled.stderr
     assert folder_of(pulled).exists()

@@ -128,10 +128,13 @@ DEVICE uint4 scaled_octet(uint2 codes, run_entry entry, int column)
         group_scales scales = quantised_scales(FORMAT, entry, column);
         float scale = scales.outer * scales.inner, minimum = scales.outer_minimum * scales.inner_minimum;
         uint4 levels = octet_levels<FORMAT>(codes, quantised_run_of(column), scales.zero, entry, column);
-        auto weight = [&](float level) {
-            return quantised_has_minimum(FORMAT) ? level * scale + minimum : level * scale;
+        /* As two BF16s the scale keeps 16 bits, and the product is still rounded only once. */
+        uint32_t head = pack(scale, scale), rest = pack(scale - unpack(head).x, scale - unpack(head).x);
+        auto pair = [&](uint32_t two) {
+            return quantised_has_minimum(FORMAT)
+                       ? pack(unpack(two).x * scale + minimum, unpack(two).y * scale + minimum)
+                       : multiply_add_pairs(two, head, multiply_pairs(two, rest));
         };
-        auto pair = [&](uint32_t two) { return pack(weight(unpack(two).x), weight(unpack(two).y)); };
         return {pair(levels.x), pair(levels.y), pair(levels.z), pair(levels.w)};
     }
 }

@@ -93,7 +93,15 @@ DEVICE void store_gated(const attention &a, const warp_work &w, const running_so
     }
 }
 
+/* For each row of the step, a word for each page up to its tile's last, with a bit set for each token that it sees. */
+struct token_masks {
+    const uint64_t *words;
+    int stride;
+};
+
 void store_tiles(struct device *device, const attention &a);
 /* Once they are stored. */
 void attend_tiles(struct device *device, const attention &a);
 void attention_prefill_hopper(struct device *device, const attention &a);
+/* Not for FP8. */
+void attention_prefill_hopper(struct device *device, const attention &a, token_masks masks);

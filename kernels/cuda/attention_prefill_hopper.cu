@@ -2,7 +2,7 @@
  *
  * One thread streams whole pages into two stages with the copy engine. Two warpgroups, one for each query head, consume
  * them at their own pace, so that one's softmax runs while the other multiplies. Pages in FP8 take a whole warpgroup
- * in place of that thread, which widens them on the way. */
+ * in place of that thread, which widens them on the way. With masks, it also serves sparse attention. */
 #include "kernels/cuda/attention_prefill.cuh"
 
 constexpr int WARPGROUP = HEAD_WARPS * WARP, CONSUMERS = BLOCK_HEADS * WARPGROUP, THREADS = CONSUMERS + WARPGROUP;
@@ -92,7 +92,28 @@ DEVICE void combine_page(float (&out)[HEAD / 8][4], const uint4 (&weights)[PAGE_
     wgmma_pin(out);
 }
 
-DEVICE void consume(shared &memory, const attention &a, const block_work &block, int warpgroup)
+/* The words of one page for the lane's two rows. Rows that the tile lacks take its last one's. */
+DEVICE void load_masks(uint64_t (&words)[2], token_masks masks, const block_work &block, const warp_work &w, int page)
+{
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        int row = min(w.first_row + fragment_row(2 * half), block.rows.first_row + block.rows.rows - 1);
+        words[half] = masks.words[(size_t)row * masks.stride + page];
+    }
+}
+
+DEVICE void apply_masks(float (&scores)[PAGE_TOKENS / 8][4], const uint64_t (&words)[2])
+{
+#pragma unroll
+    for (int n = 0; n < PAGE_TOKENS / 8; n++)
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (!(words[i / 2] >> fragment_column(0, 0) >> (8 * n + i % 2) & 1))
+                scores[n][i] = -INFINITY;
+}
+
+template <bool MASKED>
+DEVICE void consume(shared &memory, const attention &a, const block_work &block, int warpgroup, token_masks masks)
 {
     warp_work w = work_of_warp(block, warp_index());
     load_queries(memory.queries[warp_index()], a, w);
@@ -101,15 +122,22 @@ DEVICE void consume(shared &memory, const attention &a, const block_work &block,
     uint64_t queries = memory.queries[warpgroup * HEAD_WARPS].operand();
 
     running_softmax softmax;
+    if constexpr (MASKED)
+        softmax.largest[0] = softmax.largest[1] = -FLT_MAX; /* a row may see nothing of its first pages */
     float scores[PAGE_TOKENS / 8][4] = {};
     for (int index = 0; index * PAGE_TOKENS < block.length(); index++) {
         int stage = index % STAGES, first = index * PAGE_TOKENS;
+        uint64_t words[2];
+        if constexpr (MASKED)
+            load_masks(words, masks, block, w, index);
         barrier_wait(&memory.key_channel.filled[stage], index / STAGES);
         score_page(scores, queries, memory.keys[stage].operand());
         barrier_arrive(&memory.key_channel.drained[stage]);
 
         uint4 weights[PAGE_TOKENS / MMA_DEPTH];
-        if (first + PAGE_TOKENS - 1 > block.position)
+        if constexpr (MASKED)
+            apply_masks(scores, words);
+        else if (first + PAGE_TOKENS - 1 > block.position)
             mask_scores(scores, w.position - first, 1);
         softmax.weigh(weights, scores);
 
@@ -120,8 +148,9 @@ DEVICE void consume(shared &memory, const attention &a, const block_work &block,
     store_gated(a, w, softmax);
 }
 
-template <typename Page>
-static __global__ void __launch_bounds__(THREADS, 1) flash_hopper(const __grid_constant__ attention a)
+template <typename Page, bool MASKED = false>
+static __global__ void __launch_bounds__(THREADS, 1)
+    flash_hopper(const __grid_constant__ attention a, token_masks masks)
 {
     extern __shared__ __align__(PIECE_BYTES) uint4 pieces[];
     shared &memory = *(shared *)pieces;
@@ -142,12 +171,18 @@ static __global__ void __launch_bounds__(THREADS, 1) flash_hopper(const __grid_c
     } else {
         registers_claim<roles<Page>::CONSUMER_REGISTERS>();
         if (warpgroup < block.heads)
-            consume(memory, a, block, warpgroup);
+            consume<MASKED>(memory, a, block, warpgroup, masks);
     }
 }
 
 void attention_prefill_hopper(struct device *device, const attention &a)
 {
     auto kernel = a.step.kv_format == KV_FP8 ? flash_hopper<fp8_page> : flash_hopper<kv_page>;
-    launch(device, "attention_prefill", kernel, {prefill_grid(a), THREADS, sizeof(shared)}, a);
+    launch(device, "attention_prefill", kernel, {prefill_grid(a), THREADS, sizeof(shared)}, a, token_masks{});
+}
+
+void attention_prefill_hopper(struct device *device, const attention &a, token_masks masks)
+{
+    launch(device, "masked attention", flash_hopper<kv_page, true>, {prefill_grid(a), THREADS, sizeof(shared)}, a,
+           masks);
 }

@@ -7,8 +7,13 @@
 
 /* Runs are scored a slab at a time, so that their scores are still in L2 when they are chosen from. */
 constexpr size_t SLAB_BYTES = 32 << 20;
-/* Fewer would not repay a launch of their own. */
-constexpr int LEAST_DENSE_TILES = 4;
+
+/* How a tile attends. The kernel of dense attention shares a key among the tile's rows, but takes every key. */
+enum method { DENSE, MASKED, GATHERED };
+/* Fewer would leave most of the device idle in that kernel. */
+constexpr int LEAST_DENSE_ROWS = 256, LEAST_MASKED_ROWS = 512;
+/* Gathering a token for one row takes as long as that kernel does for this many of its tokens times query heads. */
+constexpr int GATHER_COST = 96;
 
 /* Offsets in the workspace, after the queries. */
 struct space {
@@ -54,16 +59,12 @@ static void *take_workspace(struct device *device, sparse &a)
 }
 
 /* The runs are stored, and none is longer than `tokens`. */
-static void choose_and_attend(struct device *device, sparse a, int first, int end, int tokens, void *partials)
+static void choose_in_slabs(struct device *device, sparse a, int runs, int tokens)
 {
-    if (first == end)
-        return;
     a.score_stride = score_stride(a.indexer.shape, tokens);
     int slab_runs = max((int)(SLAB_BYTES / sizeof(float) / a.run_rows() / a.score_stride), 1);
-    for (a.first_run = first; a.first_run < end; a.first_run += slab_runs)
+    for (int end = a.first_run + runs; a.first_run < end; a.first_run += slab_runs)
         sparse_choose(device, a, min(end - a.first_run, slab_runs));
-    a.first_run = first;
-    sparse_attend(device, a, end - first, partials);
 }
 
 static void store_all_tiles(struct device *device, sparse &a)
@@ -85,10 +86,11 @@ void cuda_sparse_decode(struct device *device, const struct attention_args *args
 {
     sparse a(args, indexer);
     void *partials = take_workspace(device, a);
-    if (!partials)
+    if (!partials || !a.step.decodes)
         return;
     sparse_store_runs(device, a, a.step.decodes);
-    choose_and_attend(device, a, 0, a.step.decodes, a.step.max_pages * PAGE_TOKENS, partials);
+    choose_in_slabs(device, a, a.step.decodes, a.step.max_pages * PAGE_TOKENS);
+    sparse_attend(device, a, a.step.decodes, partials);
 }
 
 /* Its sequence's, after the tile. */
@@ -99,37 +101,73 @@ static int tile_length(const sparse &a, int index)
     return s.position + t.first_row - s.first_row + t.rows;
 }
 
-/* Where the tiles from `first` on end whose rows all choose every group. */
-static int end_of_dense(const sparse &a, int first)
+/* Among many like it. */
+static method best_method(const struct device *device, const sparse &a, int index)
 {
     const indexer_shape &shape = a.indexer.shape;
-    while (first < a.step.tile_count && !a.hides_first && tile_length(a, first) / shape.group_tokens <= shape.chosen)
-        first++;
-    return first;
+    int length = tile_length(a, index), budget = shape.chosen * shape.group_tokens;
+    if (a.hides_first)
+        return GATHERED;
+    if (length / shape.group_tokens <= shape.chosen)
+        return DENSE;
+    bool can_mask = device->hopper.attention && a.step.kv_format != KV_FP8 &&
+                    length <= min(MOST_MASKED_TOKENS, a.list_stride * MASK_WORD_BITS);
+    return can_mask && length * a.group() <= GATHER_COST * budget ? MASKED : GATHERED;
 }
 
-/* Dense attention shares each key among a tile's rows, so it takes the tiles for which it is the same thing. */
+/* Consecutive tiles that attend in one way. */
+struct stretch {
+    method how;
+    int first, end;
+};
+
+/* Of the tiles from `first` on that have the same best method. If they are too few for it, they are gathered. */
+static stretch stretch_from(const struct device *device, const sparse &a, int first)
+{
+    stretch s = {best_method(device, a, first), first, first};
+    int rows = 0;
+    while (s.end < a.step.tile_count && best_method(device, a, s.end) == s.how)
+        rows += a.indexer.host_tiles[s.end++].rows;
+    bool alone = s.end - first == a.step.tile_count;
+    if (s.how == DENSE ? rows < LEAST_DENSE_ROWS && !alone : rows < LEAST_MASKED_ROWS)
+        s.how = GATHERED;
+    return s;
+}
+
+static void attend_stretch(struct device *device, sparse a, stretch s, void *partials)
+{
+    int tiles = s.end - s.first, longest = 0;
+    for (int index = s.first; index < s.end; index++)
+        longest = max(longest, tile_length(a, index));
+    a.step.tiles += s.first;
+    a.step.tile_count = tiles;
+    a.masked = s.how == MASKED;
+    if (s.how != DENSE)
+        choose_in_slabs(device, a, tiles, longest);
+    if (s.how == DENSE)
+        attend_tiles(device, a);
+    else if (s.how == MASKED)
+        attention_prefill_hopper(device, a, {(const uint64_t *)a.lists, a.list_stride / 2});
+    else
+        sparse_attend(device, a, tiles, partials);
+}
+
 void cuda_sparse_prefill(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
 {
     sparse a(args, indexer);
     void *partials = take_workspace(device, a);
-    if (!partials)
+    if (!partials || !a.step.tile_count)
         return;
     store_all_tiles(device, a);
 
-    int count = a.step.tile_count, first_sparse = 0, longest = 0;
-    for (int index = 0; index < count;) {
-        int end = end_of_dense(a, index);
-        if (end - index < min(LEAST_DENSE_TILES, count)) {
-            longest = max(longest, tile_length(a, index++));
-            continue;
-        }
-        choose_and_attend(device, a, first_sparse, index, longest, partials);
-        attention dense = a;
-        dense.step.tiles += index;
-        dense.step.tile_count = end - index;
-        attend_tiles(device, dense);
-        first_sparse = index = end;
+    stretch pending = stretch_from(device, a, 0);
+    while (pending.end < a.step.tile_count) {
+        stretch next = stretch_from(device, a, pending.end);
+        if (next.how == pending.how)
+            next.first = pending.first;
+        else
+            attend_stretch(device, a, pending, partials);
+        pending = next;
     }
-    choose_and_attend(device, a, first_sparse, count, longest, partials);
+    attend_stretch(device, a, pending, partials);
 }

@@ -5,13 +5,15 @@
  *   choose   from a row's scores, its list of tokens
  *   attend   to the tokens of that list
  *
- * Decodes and prefills take the same kernels. A launch has either decodes or tiles, and each of those is a run. */
+ * Decodes and prefills take the same kernels. A launch has either decodes or tiles, and each of those is a run.
+ * Tiles early in a sequence may instead get masks from `choose`, for the kernel of dense attention. */
 #pragma once
 
 #include "kernels/cuda/attention_fp8.cuh"
 
 constexpr int INDEX_VECTORS = MAX_INDEX_DIM / VECTOR;
 constexpr int WARP_GROUPS = 32; /* that a warp scores at once */
+constexpr int MOST_MASKED_TOKENS = 32768;
 
 /* A query or a key of the indexer, zero from its own width on. */
 struct index_vector {
@@ -34,6 +36,7 @@ struct sparse : attention {
     /* [rows, list_stride]: a token is its block * PAGE_TOKENS + its row. The last fills up a multiple of MMA_DEPTH. */
     int32_t *lists = NULL;
     int score_stride = 0, list_stride = 0;
+    bool masked = false; /* in place of its list, a row has its words of a struct token_masks */
 
     sparse(const struct attention_args *args, const struct indexer_args *indexer) : attention(args), indexer(*indexer)
     {

@@ -166,6 +166,39 @@ DEVICE void list_groups(int *chosen, const score_row &row, cut found)
     __syncthreads();
 }
 
+/* Of token number `token` among those that the row attends to. */
+DEVICE int position_of(const indexer_shape &shape, sight seen, const int *chosen, int token)
+{
+    int rank = token / shape.group_tokens;
+    int group = seen.groups <= shape.chosen ? rank : rank < shape.chosen ? chosen[rank] : seen.groups;
+    return sight_position(&shape, seen, group, token % shape.group_tokens);
+}
+
+DEVICE void write_list(const sparse &a, const run &r, sight seen, const int *chosen)
+{
+    int tokens = sight_tokens(&a.indexer.shape, seen);
+    int32_t *list = a.list_of(r, blockIdx.x);
+    for (int i = threadIdx.x; i < divide_up(tokens, MMA_DEPTH) * MMA_DEPTH; i += THREADS) {
+        int position = position_of(a.indexer.shape, seen, chosen, min(i, tokens - 1));
+        list[i] = a.block_at(r.slot, position) * PAGE_TOKENS + position % PAGE_TOKENS;
+    }
+}
+
+DEVICE void write_mask(const sparse &a, const run &r, sight seen, const int *chosen)
+{
+    static_assert(MOST_MASKED_TOKENS == THREADS * MASK_WORD_BITS, "a thread has a word");
+    __shared__ int words[THREADS];
+    words[threadIdx.x] = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < sight_tokens(&a.indexer.shape, seen); i += THREADS) {
+        int position = position_of(a.indexer.shape, seen, chosen, i);
+        atomicOr(&words[position / MASK_WORD_BITS], (int)(1U << position % MASK_WORD_BITS));
+    }
+    __syncthreads();
+    if ((int)threadIdx.x * MASK_WORD_BITS / PAGE_TOKENS < divide_up(r.position + r.rows, PAGE_TOKENS))
+        a.list_of(r, blockIdx.x)[threadIdx.x] = words[threadIdx.x];
+}
+
 static __global__ void __launch_bounds__(THREADS) choose(const __grid_constant__ sparse a)
 {
     extern __shared__ uint4 bytes[];
@@ -173,22 +206,18 @@ static __global__ void __launch_bounds__(THREADS) choose(const __grid_constant__
     admit_next_kernel();
     const indexer_shape &shape = a.indexer.shape;
     const run r = a.own_run();
-    const sight seen = (int)blockIdx.x < r.rows ? a.sight_of(r, blockIdx.x) : sight{};
+    if ((int)blockIdx.x >= r.rows)
+        return;
+    const sight seen = a.sight_of(r, blockIdx.x);
     await_previous_kernel();
-    bool takes_all = seen.groups <= shape.chosen;
-    if (!takes_all) {
+    if (seen.groups > shape.chosen) {
         score_row row = {(const uint4 *)a.scores_of(blockIdx.x), seen.groups};
         list_groups(chosen, row, find_cut(row, shape.chosen));
     }
-
-    int tokens = sight_tokens(&shape, seen);
-    int32_t *list = a.list_of(r, blockIdx.x);
-    for (int i = threadIdx.x; i < divide_up(tokens, MMA_DEPTH) * MMA_DEPTH; i += THREADS) {
-        int token = min(i, tokens - 1), rank = token / shape.group_tokens;
-        int group = takes_all ? rank : rank < shape.chosen ? chosen[rank] : seen.groups;
-        int position = sight_position(&shape, seen, group, token % shape.group_tokens);
-        list[i] = a.block_at(r.slot, position) * PAGE_TOKENS + position % PAGE_TOKENS;
-    }
+    if (a.masked)
+        write_mask(a, r, seen, chosen);
+    else
+        write_list(a, r, seen, chosen);
 }
 
 void sparse_choose(struct device *device, const sparse &a, int runs)

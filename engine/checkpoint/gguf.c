@@ -35,6 +35,7 @@ static const char *const tensor_types[] = {
 /* The first error sticks, and reads then give zeros. */
 struct reader {
     struct tensor_file *file;
+    struct tensors *lists; /* NULL if they are of no interest */
     size_t at, items;
     size_t window_start, window_end;
     char window[WINDOW_BYTES];
@@ -125,15 +126,35 @@ static cJSON *read_scalar(struct reader *reader, uint64_t type)
     return json_new_integer((int64_t)((value.bits ^ sign) - sign));
 }
 
-static cJSON *read_value(struct reader *reader)
+/* For the list that has just been read, from `start` on. */
+static void note_list(struct reader *reader, const char *key, uint64_t type, size_t start, size_t count)
+{
+    static const char *const dtypes[VALUE_TYPES] = {[U32] = "U32", [I32] = "I32", [U64] = "U64", [I64] = "I64"};
+    if (!reader->lists || reader->failed || type >= VALUE_TYPES || !dtypes[type])
+        return;
+    struct tensor list = {
+        .name = string_copy(key),
+        .path = reader->file->path,
+        .descriptor = reader->file->descriptor,
+        .offset = start,
+        .bytes = reader->at - start,
+        .shape = {1, {(int64_t)count}},
+    };
+    tensor_set_dtype(&list, dtypes[type]);
+    tensors_add(reader->lists, list);
+}
+
+static cJSON *read_value(struct reader *reader, const char *key)
 {
     uint64_t type = read_unsigned(reader, sizeof(uint32_t));
     if (type != LIST)
         return read_scalar(reader, type);
     type = read_unsigned(reader, sizeof(uint32_t));
     cJSON *list = cJSON_CreateArray();
-    for (size_t left = read_item_count(reader); left && !reader->failed; left--)
+    size_t count = read_item_count(reader), start = reader->at;
+    for (size_t left = count; left && !reader->failed; left--)
         cJSON_AddItemToArray(list, read_scalar(reader, type));
+    note_list(reader, key, type, start, count);
     return list;
 }
 
@@ -142,7 +163,7 @@ static cJSON *read_metadata(struct reader *reader, size_t count)
     cJSON *metadata = cJSON_CreateObject();
     for (; count && !reader->failed; count--) {
         cJSON *key = read_string(reader);
-        cJSON_AddItemToObject(metadata, key->valuestring, read_value(reader));
+        cJSON_AddItemToObject(metadata, key->valuestring, read_value(reader, key->valuestring));
         cJSON_Delete(key);
     }
     return metadata;
@@ -249,6 +270,7 @@ static bool add_file(struct gguf *gguf, char *path, struct error *err)
 {
     struct reader *reader = memory_new(1, sizeof *reader);
     reader->file = tensors_add_file(gguf->tensors, path, err);
+    reader->lists = gguf->metadata ? NULL : gguf->lists;
     reader->err = err;
     cJSON *metadata = NULL;
     bool ok = reader->file && (read_header(reader, gguf->tensors, &metadata) || error_wrap(err, "%s", path));
@@ -286,7 +308,7 @@ static bool add_other_files(struct gguf *gguf, const char *path, struct error *e
 
 bool gguf_open(struct gguf *gguf, const char *path, struct error *err)
 {
-    *gguf = (struct gguf){.tensors = memory_new(1, sizeof *gguf->tensors)};
+    *gguf = (struct gguf){.tensors = memory_new(1, sizeof *gguf->tensors), .lists = memory_new(1, sizeof *gguf->lists)};
     gguf->tensors->entry_path = string_copy(path);
     if (!add_file(gguf, string_copy(path), err) || !add_other_files(gguf, path, err))
         return false;
@@ -299,4 +321,5 @@ void gguf_close(struct gguf *gguf)
 {
     cJSON_Delete(gguf->metadata);
     tensors_close(gguf->tensors);
+    tensors_close(gguf->lists);
 }

@@ -21,119 +21,6 @@ static bool require_text(const struct gguf *gguf, const char *key, const char *t
            error_set(err, ERROR_UNSUPPORTED, "%s is '%s', and only %s is supported", key, found ? found : "", text);
 }
 
-/* A key of the architecture's own. */
-static const cJSON *model_value(const struct gguf *gguf, const char *suffix)
-{
-    char *key = string_format("%s.%s", json_get_string(gguf->metadata, "general.architecture"), suffix);
-    const cJSON *value = json_get(gguf->metadata, key);
-    free(key);
-    return value;
-}
-
-static double model_number(const struct gguf *gguf, const char *suffix)
-{
-    return cJSON_GetNumberValue(model_value(gguf, suffix));
-}
-
-static bool copy_sizes(cJSON *config, const struct gguf *gguf, bool experts, struct error *err)
-{
-    static const struct {
-        const char *name, *key;
-        enum { ALWAYS, IF_DENSE, IF_EXPERTS } needed;
-    } sizes[] = {
-        {"hidden_size", "embedding_length", ALWAYS},
-        {"max_position_embeddings", "context_length", ALWAYS},
-        {"num_attention_heads", "attention.head_count", ALWAYS},
-        {"num_key_value_heads", "attention.head_count_kv", ALWAYS},
-        {"head_dim", "attention.key_length", ALWAYS},
-        {"rms_norm_eps", "attention.layer_norm_rms_epsilon", ALWAYS},
-        {"rope_theta", "rope.freq_base", ALWAYS},
-        {"linear_conv_kernel_dim", "ssm.conv_kernel", ALWAYS},
-        {"linear_key_head_dim", "ssm.state_size", ALWAYS},
-        {"linear_value_head_dim", "ssm.state_size", ALWAYS},
-        {"linear_num_key_heads", "ssm.group_count", ALWAYS},
-        {"linear_num_value_heads", "ssm.time_step_rank", ALWAYS},
-        {"intermediate_size", "feed_forward_length", IF_DENSE},
-        {"num_experts", "expert_count", IF_EXPERTS},
-        {"num_experts_per_tok", "expert_used_count", IF_EXPERTS},
-        {"moe_intermediate_size", "expert_feed_forward_length", IF_EXPERTS},
-        {"shared_expert_intermediate_size", "expert_shared_feed_forward_length", IF_EXPERTS},
-    };
-    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
-        if (sizes[i].needed == (experts ? IF_DENSE : IF_EXPERTS))
-            continue;
-        const cJSON *value = model_value(gguf, sizes[i].key);
-        if (!cJSON_IsNumber(value))
-            return error_set(err, ERROR_INVALID, "%s is missing or not a number", sizes[i].key);
-        cJSON_AddItemToObject(config, sizes[i].name, cJSON_Duplicate(value, false));
-    }
-    return true;
-}
-
-static bool block_has(const struct gguf *gguf, int block, const char *start)
-{
-    size_t count = 0;
-    char *prefix = string_format("blk.%d.%s", block, start);
-    tensors_under(gguf->tensors, prefix, &count);
-    free(prefix);
-    return count;
-}
-
-/* A file that announces a draft layer and has none is often mended by hand, and half of that would drop a layer. */
-static bool check_blocks(const struct gguf *gguf, int layers, struct error *err)
-{
-    if (!block_has(gguf, 0, ""))
-        return error_set(err, ERROR_INVALID, "there is no tensor of blk.0; is this a lone draft head?");
-    if (block_has(gguf, layers, "") && !block_has(gguf, layers, "nextn."))
-        return error_set(err, ERROR_INVALID,
-                         "block_count less nextn_predict_layers is %d, but blk.%d is a further layer and no draft head",
-                         layers, layers);
-    return true;
-}
-
-/* The tensors tell each layer's kind. */
-static bool add_layers(cJSON *config, const struct gguf *gguf, struct error *err)
-{
-    const cJSON *drafts = model_value(gguf, "nextn_predict_layers");
-    double count = model_number(gguf, "block_count") - (drafts ? cJSON_GetNumberValue(drafts) : 0);
-    if (!(count >= 1 && count <= CONFIG_MAX_LAYERS))
-        return error_set(err, ERROR_INVALID, "block_count must give 1 to %d layers", CONFIG_MAX_LAYERS);
-    cJSON_AddItemToObject(config, "num_hidden_layers", json_new_integer((int)count));
-    cJSON_AddItemToObject(config, "mtp_num_hidden_layers",
-                          drafts ? cJSON_Duplicate(drafts, false) : json_new_integer(0));
-    cJSON *types = cJSON_AddArrayToObject(config, "layer_types");
-    for (int layer = 0; layer < (int)count; layer++)
-        cJSON_AddItemToArray(
-            types, cJSON_CreateString(block_has(gguf, layer, "attn_q_norm.") ? "full_attention" : "linear_attention"));
-    return check_blocks(gguf, (int)count, err);
-}
-
-static bool make_config(cJSON *config, struct gguf *gguf, struct error *err)
-{
-    const char *architecture = json_get_string(gguf->metadata, "general.architecture");
-    bool experts = architecture && strcmp(architecture, "qwen35moe") == 0;
-    if (!experts && !json_has_text(gguf->metadata, "general.architecture", "qwen35"))
-        return error_set(err, ERROR_UNSUPPORTED,
-                         "general.architecture is '%s', and only qwen35 and qwen35moe are supported",
-                         architecture ? architecture : "");
-    if (cJSON_IsFalse(model_value(gguf, "ssm.v_head_reordered")))
-        return error_set(err, ERROR_UNSUPPORTED,
-                         "ssm.v_head_reordered is false, and only llama.cpp's order is supported");
-    const struct tensor *embedding = tensors_find(gguf->tensors, "token_embd.weight");
-    if (!embedding)
-        return error_set(err, ERROR_INVALID, "tensor token_embd.weight is missing");
-
-    cJSON_AddStringToObject(config, "model_type", experts ? "qwen3_5_moe_text" : "qwen3_5_text");
-    cJSON_AddItemToObject(config, "vocab_size", json_new_integer(embedding->shape.sizes[0]));
-    cJSON_AddBoolToObject(config, "tie_word_embeddings", !tensors_find(gguf->tensors, "output.weight"));
-    cJSON_AddNumberToObject(config, "partial_rotary_factor",
-                            model_number(gguf, "rope.dimension_count") / ATTENTION_HEAD_DIM);
-    const char *scaling = cJSON_GetStringValue(model_value(gguf, "rope.scaling.type"));
-    if (scaling && strcmp(scaling, "none") != 0)
-        cJSON_AddStringToObject(cJSON_AddObjectToObject(config, "rope_scaling"), "type", scaling);
-    return copy_sizes(config, gguf, experts, err) && add_layers(config, gguf, err);
-}
-
 static void make_generation_config(cJSON *config, struct gguf *gguf)
 {
     move(config, "eos_token_id", gguf, "tokenizer.ggml.eos_token_id");
@@ -226,7 +113,7 @@ static bool make(cJSON **root, struct gguf *gguf, const char *name, struct error
     }
     *root = cJSON_CreateObject();
     if (strcmp(name, "config.json") == 0)
-        return make_config(*root, gguf, err);
+        return gguf_make_config(*root, gguf, err);
     (strcmp(name, "tokenizer_config.json") == 0 ? make_tokenizer_config : make_generation_config)(*root, gguf);
     return true;
 }

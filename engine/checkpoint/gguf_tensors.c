@@ -1,5 +1,6 @@
 /* Undoes what llama.cpp's converter did to a checkpoint's tensors: it renamed them, dropped dimensions of 1, stacked
- * the experts, tiled the value heads, and applied the vectors' transforms. Any thread. */
+ * the experts and some pairs, tiled the value heads, applied the vectors' transforms, and moved the n-gram hash into
+ * the metadata. Any thread. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,70 +8,7 @@
 #include "engine/checkpoint/check.h"
 #include "engine/checkpoint/gguf.h"
 #include "engine/checkpoint/gguf_blocks.h"
-
-enum change {
-    RENAMED,
-    TILED_ROWS,
-    TILED_COLUMNS,
-    TILED_CHANNELS, /* the rows are q | k | v, and only v is tiled */
-    TILED_CONV,     /* likewise, and the middle dimension was dropped */
-    ONE_ROW,
-    STACKED,
-    STACKED_GATE_UP,
-    DRAFT_HEAD, /* moved into the first draft layer */
-};
-
-static const struct conversion {
-    const char *gguf_name, *name;
-    enum change change;
-} conversions[] = {
-    {"token_embd.weight", "model.embed_tokens.weight", RENAMED},
-    {"output_norm.weight", "model.norm.weight", RENAMED},
-    {"output.weight", "lm_head.weight", RENAMED},
-
-    {"attn_norm.weight", "input_layernorm.weight", RENAMED},
-    {"post_attention_norm.weight", "post_attention_layernorm.weight", RENAMED},
-    {"attn_q.weight", "self_attn.q_proj.weight", RENAMED},
-    {"attn_k.weight", "self_attn.k_proj.weight", RENAMED},
-    {"attn_v.weight", "self_attn.v_proj.weight", RENAMED},
-    {"attn_output.weight", "self_attn.o_proj.weight", RENAMED},
-    {"attn_q_norm.weight", "self_attn.q_norm.weight", RENAMED},
-    {"attn_k_norm.weight", "self_attn.k_norm.weight", RENAMED},
-    {"attn_qkv.weight", "linear_attn.in_proj_qkv.weight", TILED_CHANNELS},
-    {"attn_gate.weight", "linear_attn.in_proj_z.weight", TILED_ROWS},
-    {"ssm_alpha.weight", "linear_attn.in_proj_a.weight", TILED_ROWS},
-    {"ssm_beta.weight", "linear_attn.in_proj_b.weight", TILED_ROWS},
-    {"ssm_conv1d.weight", "linear_attn.conv1d.weight", TILED_CONV},
-    {"ssm_a", "linear_attn.A_log", TILED_ROWS},
-    {"ssm_dt.bias", "linear_attn.dt_bias", TILED_ROWS},
-    {"ssm_norm.weight", "linear_attn.norm.weight", RENAMED},
-    {"ssm_out.weight", "linear_attn.out_proj.weight", TILED_COLUMNS},
-    {"ffn_gate.weight", "mlp.gate_proj.weight", RENAMED},
-    {"ffn_up.weight", "mlp.up_proj.weight", RENAMED},
-    {"ffn_down.weight", "mlp.down_proj.weight", RENAMED},
-    {"ffn_gate_inp.weight", "mlp.gate.weight", RENAMED},
-    {"ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", ONE_ROW},
-    {"ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight", RENAMED},
-    {"ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight", RENAMED},
-    {"ffn_down_shexp.weight", "mlp.shared_expert.down_proj.weight", RENAMED},
-    {"ffn_gate_exps.weight", "gate_proj.weight", STACKED},
-    {"ffn_up_exps.weight", "up_proj.weight", STACKED},
-    {"ffn_down_exps.weight", "down_proj.weight", STACKED},
-    {"ffn_gate_up_exps.weight", "gate_proj.weight", STACKED_GATE_UP},
-
-    {"nextn.eh_proj.weight", "fc.weight", DRAFT_HEAD},
-    {"nextn.enorm.weight", "pre_fc_norm_embedding.weight", DRAFT_HEAD},
-    {"nextn.hnorm.weight", "pre_fc_norm_hidden.weight", DRAFT_HEAD},
-    {"nextn.shared_head_norm.weight", "norm.weight", DRAFT_HEAD},
-};
-
-static const struct conversion *find_conversion(const char *gguf_name)
-{
-    for (size_t i = 0; i < sizeof conversions / sizeof *conversions; i++)
-        if (strcmp(conversions[i].gguf_name, gguf_name) == 0)
-            return &conversions[i];
-    return NULL;
-}
+#include "engine/checkpoint/gguf_names.h"
 
 static bool refuse_shape(const struct tensor *tensor, struct error *err)
 {
@@ -124,7 +62,7 @@ static bool add_converted(struct tensors *to, struct tensor tensor, const char *
         return false;
 
     const struct tensor_shape shape = tensor.shape;
-    if (change == TILED_CONV && shape.dimensions == 2)
+    if ((change == TILED_CONV || change == CONV) && shape.dimensions == 2)
         tensor.shape = (struct tensor_shape){3, {shape.sizes[0], 1, shape.sizes[1]}};
     if (change == ONE_ROW && shape.dimensions == 1)
         tensor.shape = (struct tensor_shape){2, {1, shape.sizes[0]}};
@@ -136,6 +74,8 @@ static bool add_converted(struct tensors *to, struct tensor tensor, const char *
 
 static char *scope_of(long layer, const struct conversion *conversion, const struct config *config)
 {
+    if (conversion->change == NGRAM_TABLE)
+        layer = config->ngram.layer;
     if (layer < 0)
         return string_copy("");
     if (layer < config->layer_count)
@@ -169,12 +109,11 @@ static bool check_types(const struct tensors *files, const struct config *config
 }
 
 /* A tensor that is not known may change what the others mean. In a draft layer that could only spoil the drafts. */
-static bool add_tensor(struct tensors *to, const struct tensor *tensor, const struct config *config, struct error *err)
+static bool add_named(struct tensors *to, const struct tensor *tensor, long layer, const char *gguf_name,
+                      const struct config *config, struct error *err)
 {
-    char *rest = NULL;
-    long layer = layer_of(tensor, &rest);
-    const struct conversion *conversion = find_conversion(rest);
-    if (!conversion || (conversion->change == DRAFT_HEAD && layer != config->layer_count))
+    const struct conversion *conversion = gguf_find_conversion(gguf_name, layer, config);
+    if (!conversion)
         return layer >= config->layer_count ||
                error_set(err, ERROR_UNSUPPORTED, "%s: tensor %s is no part of a model that deltad runs", tensor->path,
                          tensor->name);
@@ -182,6 +121,48 @@ static bool add_tensor(struct tensors *to, const struct tensor *tensor, const st
     bool ok = add_converted(to, *tensor, scope, conversion, config, err);
     free(scope);
     return ok;
+}
+
+static bool add_tensor(struct tensors *to, const struct tensor *tensor, const struct config *config, struct error *err)
+{
+    char *rest = NULL;
+    long layer = layer_of(tensor, &rest);
+    struct merger merger;
+    if (!gguf_find_merger(&merger, rest, config))
+        return add_named(to, tensor, layer, rest, config, err);
+    if (tensor->shape.dimensions != 2 || tensor->shape.sizes[0] <= merger.bottom_rows)
+        return refuse_shape(tensor, err);
+
+    struct tensor top = *tensor, bottom = *tensor;
+    bottom.shape.sizes[0] = merger.bottom_rows;
+    bottom.bytes = tensor->bytes / tensor->shape.sizes[0] * merger.bottom_rows;
+    top.shape.sizes[0] -= merger.bottom_rows;
+    top.bytes -= bottom.bytes;
+    bottom.offset += top.bytes;
+    return add_named(to, &top, layer, merger.top, config, err) &&
+           add_named(to, &bottom, layer, merger.bottom, config, err);
+}
+
+/* Its tensor is the list's own bytes in the header, so no constant passes through a float. */
+static bool add_hash_list(struct gguf *gguf, const char *key, const char *name, const struct config *config,
+                          struct error *err)
+{
+    for (size_t i = 0; i < gguf->lists->tensor_count; i++) {
+        struct tensor list = gguf->lists->tensors[i];
+        if (strcmp(list.name, key) == 0) {
+            list.name = string_format("model.layers.%d." GGUF_TABLE_MODULE "%s", config->ngram.layer, name);
+            tensors_add(gguf->tensors, list);
+            return true;
+        }
+    }
+    return error_set(err, ERROR_INVALID, "%s: %s is missing or not a list of integers", gguf->tensors->entry_path, key);
+}
+
+static bool add_hash(struct gguf *gguf, const struct config *config, struct error *err)
+{
+    return add_hash_list(gguf, "qwen4exp.ple.layer_multipliers", "layer_multipliers", config, err) &&
+           add_hash_list(gguf, "qwen4exp.ple.head_vocab_sizes", "ngram_heads_vocab_sizes", config, err) &&
+           add_hash_list(gguf, "qwen4exp.ple.head_offsets", "ngram_heads_offsets", config, err);
 }
 
 struct tensors *gguf_open_tensors(const char *path, const struct config *config, struct error *err)
@@ -199,7 +180,7 @@ struct tensors *gguf_open_tensors(const char *path, const struct config *config,
     }
     free(stored);
 
-    ok = ok && tensors_sort(files, err);
+    ok = ok && (!config->ngram.width || add_hash(&gguf, config, err)) && tensors_sort(files, err);
     if (ok)
         gguf.tensors = NULL;
     gguf_close(&gguf);

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import deserialize
 
+import gguf_parts
 from checkpoints import ATTENTION_HEAD_DIM, CONV_WIDTH, DELTANET_HEAD_DIM, ROTARY_DIM, Floats
 
 Weights = dict[str, Floats]
@@ -56,14 +57,22 @@ DRAFT_HEAD = {
     "norm": "shared_head_norm",
 }
 
+# Later converters stack these.
+MERGED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+}
+
 
 def text_name(name: str, layers: int) -> str:
     if not name.startswith("mtp."):
         return re.sub(r"^model\.(language_model\.)?", "", name)
-    module = name.split(".")[1]
-    if module in DRAFT_HEAD:
-        return f"layers.{layers}.nextn.{DRAFT_HEAD[module]}.weight"
-    return name.replace("mtp.layers.0.", f"layers.{layers}.")
+    module, rest = name.split(".", 2)[1:]
+    if module == "layers":
+        return name.replace("mtp.layers.0.", f"layers.{layers}.")
+    return f"layers.{layers}.nextn.{DRAFT_HEAD.get(module, module)}.{rest}"
 
 
 def read_weights(folder: Path, layers: int, mtp: bool) -> Weights:
@@ -71,7 +80,8 @@ def read_weights(folder: Path, layers: int, mtp: bool) -> Weights:
     weights = {}
     for path in folder.glob("*.safetensors"):
         for name, entry in deserialize(path.read_bytes()):
-            values = gguf.dequantize(np.frombuffer(entry["data"], np.uint8), gguf.GGMLQuantizationType[entry["dtype"]])
+            stored = np.frombuffer(entry["data"], np.uint8)
+            values = stored.view("<i8") if entry["dtype"] == "I64" else decode(entry["dtype"], stored)
             if not name.startswith("model.visual.") and (mtp or not name.startswith("mtp.")):
                 weights[text_name(name, layers)] = values.reshape(entry["shape"])
     return dict(sorted(weights.items()))
@@ -94,7 +104,7 @@ def tile(values: Floats, config: dict[str, Any], axis: int = 0) -> Floats:
 
 def convert(name: str, values: Floats, config: dict[str, Any]) -> Floats:
     keys = 2 * config["linear_num_key_heads"] * DELTANET_HEAD_DIM
-    if "conv1d" in name or "in_proj_qkv" in name:
+    if "linear_attn.conv1d" in name or "in_proj_qkv" in name:
         return np.concatenate([values[:keys], tile(values[keys:], config)]).squeeze()
     if name.endswith("A_log"):
         return -np.exp(tile(values, config))
@@ -102,7 +112,7 @@ def convert(name: str, values: Floats, config: dict[str, Any]) -> Floats:
         return tile(values, config)
     if "out_proj" in name:
         return tile(values, config, axis=1)
-    if name.endswith("norm.weight") and "linear_attn" not in name:
+    if (name.endswith("norm.weight") and "linear_attn" not in name) or ".ple.norm_" in name:
         return values + 1
     return values.squeeze()
 
@@ -193,12 +203,21 @@ def random_blocks(type_name: str, name: str, dims: tuple[int, ...]) -> Bytes:
 
 
 def gguf_name(name: str, names: gguf.TensorNameMap) -> str:
+    if own := gguf_parts.gguf_name(name):
+        return own
     if ".nextn." in name:
         return name.replace("layers.", "blk.")
     known_as = re.sub(r"(experts\.\w+_proj)$", r"\1.weight", name).replace("dt_bias", "dt_proj.bias")
     found = names.get_name(known_as if "lm_head" in name else f"model.{known_as}", (".weight", ".bias"))
     assert found, name
     return found
+
+
+def merge_pairs(tensors: dict[str, tuple[Floats, bool]]) -> None:
+    for merged, (top, bottom) in MERGED.items():
+        for name in [name for name in tensors if name.endswith(f".{top}.weight")]:
+            halves = [tensors.pop(name)[0], tensors.pop(name.replace(top, bottom))[0]]
+            tensors[name.replace(top, merged)] = np.concatenate(halves), True
 
 
 def write_gguf(
@@ -208,6 +227,7 @@ def write_gguf(
     tensors_each: int = 0,
     change: Callable[[gguf.GGUFWriter], object] = lambda _: None,
     mtp: bool = True,
+    merged: bool = False,
 ) -> Path:
     """Gives the first file. `matrices` may be a type. With `tensors_each` there are several files, and the first holds
     only the metadata. With `mtp` it has the draft head, if the folder does."""
@@ -217,15 +237,21 @@ def write_gguf(
     layers = config["num_hidden_layers"]
     weights = read_weights(folder, layers, mtp)
     names = gguf.get_tensor_name_map(architecture, layers + 1)
-    writer = gguf.GGUFWriter(
-        path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=tensors_each, small_first_shard=tensors_each > 0
-    )
+    has_parts = "hc_count" in config
+    family = "qwen4exp" if has_parts else gguf.MODEL_ARCH_NAMES[architecture]
+    writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_each, small_first_shard=tensors_each > 0)
+    if has_parts:
+        gguf_parts.convert(writer, weights, config)
     add_shape(writer, config, draft_layers=int(f"layers.{layers}.nextn.eh_proj.weight" in weights))
     add_tokenizer(writer, folder, config["vocab_size"])
+    tensors = {}
     for name, original in stack_experts(weights, config.get("num_experts", 0)).items():
         values = convert(name, original, config)
-        stored_name = gguf_name(name, names)
-        choice = matrices if is_matrix(name, values) else "F32"
+        tensors[gguf_name(name, names)] = values, is_matrix(name, values)
+    if merged:
+        merge_pairs(tensors)
+    for stored_name, (values, quantisable) in tensors.items():
+        choice = matrices if quantisable else "F32"
         if isinstance(choice, str):
             type_name, stored = choice, gguf.quantize(values, gguf.GGMLQuantizationType[choice])
         else:
@@ -237,3 +263,16 @@ def write_gguf(
     writer.write_tensors_to_file()
     writer.close()
     return Path(writer.format_shard_names(path)[0])
+
+
+def write_twins(folder: Path, type_of: Callable[[str], str]) -> tuple[Path, Path]:
+    """A file of random blocks, and one of what they decode to. `type_of` takes a matrix's name."""
+
+    def quantised(name: str, values: Floats) -> tuple[str, NDArray[Any]]:
+        type_name = type_of(name)
+        return type_name, values if type_name == "F32" else random_blocks(type_name, name, values.shape)
+
+    return (
+        write_gguf(folder / "quantised.gguf", folder, quantised),
+        write_gguf(folder / "decoded.gguf", folder, lambda *both: ("F32", decode(*quantised(*both)))),
+    )

@@ -84,18 +84,6 @@ def test_a_split_file_matches_transformers_in_four_sequences(files, seeded_folde
     assert runs[-1].output == expected.output[:8]
 
 
-def write_twins(files, folder, type_of):
-    """A file of random blocks, and one of what the gguf package decodes them to."""
-
-    def quantised(name, values):
-        return type_of(name), files.random_blocks(type_of(name), name, values.shape)
-
-    return (
-        files.write_gguf(folder / "quantised.gguf", folder, quantised),
-        files.write_gguf(folder / "decoded.gguf", folder, lambda *both: ("F32", files.decode(*quantised(*both)))),
-    )
-
-
 def in_turn(type_names):
     turns = itertools.cycle(type_names)
     return cache(lambda _: next(turns))
@@ -110,7 +98,7 @@ def narrowest(tmp_path_factory):
 
 @pytest.mark.parametrize("type_name", TYPES)
 def test_a_type_decodes_exactly_as_in_the_gguf_package_however_it_is_cut(files, narrowest, type_name):
-    quantised, decoded = write_twins(files, narrowest, lambda _: type_name)
+    quantised, decoded = files.write_twins(narrowest, lambda _: type_name)
     wanted = loaded_tensors(decoded)
     for slice_columns in (768, 384, 64):
         for name, values in loaded_tensors(quantised, slice_columns).items():
@@ -145,12 +133,23 @@ def test_a_forks_layout_of_q2_0_is_refused(files, narrowest, monkeypatch, block_
     assert f"blk.0.ffn_up.weight has {blocks.size} bytes, and llama.cpp's Q2_0 would" in message
 
 
+@pytest.mark.parametrize("type_name", ["BF16", "Q8_0"])
+def test_stacked_pairs_load_as_their_halves_do(files, narrowest, type_name):
+    apart, stacked = (
+        loaded_tensors(files.write_gguf(narrowest / "model.gguf", narrowest, type_name, merged=merged))
+        for merged in (False, True)
+    )
+    assert b"attn_qkv_gate" in (narrowest / "model.gguf").read_bytes()
+    assert stacked.keys() == apart.keys()
+    assert all(np.array_equal(stacked[name], apart[name]) for name in apart)
+
+
 @pytest.fixture(scope="module", params=[0, 4], ids=["dense", "experts"])
 def mixed(request, files, tmp_path_factory):
     """Twins in which no matrix has the type of its neighbours. All experts are chosen, whatever the rounding."""
     shape = Shape(hidden=256, ffn=768, value_heads=12, tied=False, experts=request.param, chosen_experts=request.param)
     folder = write_checkpoint(tmp_path_factory.mktemp("mixed"), shape, Layout(mtp=False, fused_experts=False))
-    return write_twins(files, folder, in_turn(TYPES))
+    return files.write_twins(folder, in_turn(TYPES))
 
 
 def test_any_mix_of_types_gives_what_its_decoded_weights_do(mixed):
@@ -184,7 +183,7 @@ def planned_weights(*arguments):
 
 
 def test_seeded_weights_have_the_types_of_the_file(files, narrowest):
-    quantised, decoded = write_twins(files, narrowest, in_turn(TYPES))
+    quantised, decoded = files.write_twins(narrowest, in_turn(TYPES))
     assert (
         planned_weights(quantised, "--load-format", "dummy") == planned_weights(quantised) != planned_weights(decoded)
     )

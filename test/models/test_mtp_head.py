@@ -11,7 +11,7 @@ from gguf_files import write_gguf
 from harness import BINARY, PATIENCE_SECONDS, TEST_MODEL, Daemon, run_deltad
 from quantised import RECIPES, write_quantised
 from runs import complete
-from seeded import DEFAULT_MODEL, DRAFTING_MODELS, DRAFTS, EXPECTED, EXPERTS_MODEL, MODELS, TOLERANCE
+from seeded import DEFAULT_MODEL, DRAFTING_MODELS, DRAFTS, EXPECTED, EXPERTS_MODEL, FLASH_MODEL, MODELS, TOLERANCE
 
 DRIVER = BINARY.parent / "test" / "models" / "drafts"
 PROMPT_TOKENS = 58
@@ -82,7 +82,7 @@ def test_the_4_bit_copy_of_the_output_matrix_is_close_to_it(seeded_model):
     assert all(1 / 15 < difference < 6 / 15 for *_, difference in answer["drafts"])
 
 
-@pytest.mark.parametrize("model", [DEFAULT_MODEL, EXPERTS_MODEL])
+@pytest.mark.parametrize("model", [DEFAULT_MODEL, EXPERTS_MODEL, FLASH_MODEL])
 def test_a_gguf_file_drafts_as_its_folder_does(model, seeded_folder, tmp_path):
     check_drafts(model, write_gguf(tmp_path / "model.gguf", seeded_folder(model), "F32"), 256)
 

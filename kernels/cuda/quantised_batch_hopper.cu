@@ -7,7 +7,7 @@
 #include "kernels/cuda/band.cuh"
 #include "kernels/cuda/quantised.cuh"
 
-constexpr int MAX_PASSES = 4; /* over the weights; with more, unpacking them once for cuBLAS is as fast */
+constexpr int MAX_PASSES = 3; /* over the weights; with more, unpacking them once for cuBLAS is as fast */
 constexpr int DEALING_THREADS = 256;
 /* A block's header arrives with its first step. With more stages it could replace one that is still in use. */
 constexpr int HEADERS = 2, MIN_STAGES = 3, MAX_STAGES = (HEADERS - 1) * BLOCK_STEPS + 1;

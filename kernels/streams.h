@@ -46,7 +46,7 @@ struct blend_args {
     float epsilon;
     float *sum;   /* [rows, streams, hidden], receives the streams; not in.residual; may be NULL */
     float *gains; /* [rows, streams], if the connection has them; without picks it may be in.gains */
-    void *space;  /* blend_space().bytes to work in */
+    void *space;  /* blend_space_bytes() to work in */
 };
 
 /* The linears inside a blend have the back end's own workspace. */
@@ -55,23 +55,28 @@ struct blend_space {
     float *lowered;       /* [rows, stride] */
     void *activated;      /* [rows, rank] activations */
     int stride;
-    size_t bytes;
 };
 
-/* With a NULL base it only measures. */
-EVERYWHERE struct blend_space blend_space(void *base, size_t rows, int width, int rank, enum format activation_format)
+/* Of each of the space's two wide parts, or of its two narrow ones. */
+EVERYWHERE size_t blend_part_bytes(size_t rows, int columns, enum format format)
 {
     const size_t alignment = 256;
-    int stride = rank + MAX_STREAMS;
-    size_t wide = (rows * width * format_bytes(activation_format) + alignment - 1) / alignment * alignment;
-    size_t low = (rows * stride * sizeof(float) + alignment - 1) / alignment * alignment;
-    struct blend_space space = {NULL, NULL, NULL, NULL, stride, 2 * wide + 2 * low};
-    if (base) {
-        space.normed = base;
-        space.mixes = (char *)base + wide;
-        space.lowered = (float *)((char *)base + 2 * wide);
-        space.activated = (char *)base + 2 * wide + low;
-    }
+    return (rows * columns * format_bytes(format) + alignment - 1) / alignment * alignment;
+}
+
+EVERYWHERE size_t blend_space_bytes(size_t rows, int width, int rank, enum format activation_format)
+{
+    return 2 *
+           (blend_part_bytes(rows, width, activation_format) + blend_part_bytes(rows, rank + MAX_STREAMS, FORMAT_F32));
+}
+
+EVERYWHERE struct blend_space blend_space_of(const struct blend_args *args, enum format activation_format)
+{
+    int stride = args->weights->up.columns + MAX_STREAMS;
+    size_t wide = blend_part_bytes(args->rows, args->weights->up.rows, activation_format);
+    char *normed = (char *)args->space, *lowered = normed + 2 * wide;
+    struct blend_space space = {normed, normed + wide, (float *)lowered,
+                                lowered + blend_part_bytes(args->rows, stride, FORMAT_F32), stride};
     return space;
 }
 

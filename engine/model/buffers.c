@@ -43,8 +43,8 @@ static void place_parts(struct buffers *buffers, struct region *region, const st
     if (config->streams) {
         size_t blended = MAX(rows, (size_t)capacity->logit_rows);
         buffers->gains = region_take(region, rows * config->streams, sizeof(float));
-        buffers->blend_space = region_take(
-            region, blend_space(NULL, blended, config_state_width(config), config->stream_rank, format).bytes, 1);
+        buffers->blend_space =
+            region_take(region, blend_space_bytes(blended, config_state_width(config), config->stream_rank, format), 1);
     }
     if (config->ngram.width) {
         buffers->ngram_records = region_take(region, rows, config_record_bytes(config, format));

@@ -33,7 +33,8 @@ static void activate(const struct blend_args *args, const struct blend_space *sp
 static void average(const struct blend_args *args, const struct blend_space *space, size_t row)
 {
     size_t hidden = args->in.hidden, width = width_of(&args->in);
-    const float *normed = (const float *)space->normed + row * width, *mixes = (const float *)space->mixes + row * width;
+    const float *normed = (const float *)space->normed + row * width,
+                *mixes = (const float *)space->mixes + row * width;
     for (size_t column = 0; column < hidden; column++) {
         float sum = 0;
         for (size_t i = column; i < width; i += hidden)
@@ -46,17 +47,18 @@ void cpu_blend(struct device *device, const struct blend_args *args)
 {
     const struct connection *weights = args->weights;
     int rows = args->rows, width = weights->up.rows;
-    struct blend_space space = blend_space(args->space, rows, width, weights->up.columns, FORMAT_F32);
-#pragma omp parallel for num_threads(cpu_threads_for(device, (size_t)rows * width))
+    struct blend_space space = blend_space_of(args, FORMAT_F32);
+#pragma omp parallel for num_threads(cpu_threads_for(device, (size_t)rows *width))
     for (int row = 0; row < rows; row++)
         norm_streams(device, args, space.normed, row);
 
-    cpu_linear(device, &(struct linear_args){space.lowered, space.stride, space.normed, rows, .weight = &weights->down});
+    cpu_linear(device,
+               &(struct linear_args){space.lowered, space.stride, space.normed, rows, .weight = &weights->down});
     for (int row = 0; row < rows; row++)
         activate(args, &space, row);
     cpu_linear(device, &(struct linear_args){space.mixes, width, space.activated, rows, .weight = &weights->up});
 
-#pragma omp parallel for num_threads(cpu_threads_for(device, (size_t)rows * width))
+#pragma omp parallel for num_threads(cpu_threads_for(device, (size_t)rows *width))
     for (int row = 0; row < rows; row++)
         average(args, &space, row);
 }

@@ -11,5 +11,6 @@ static inline void cpu_stream(float *out, const struct streams *streams, size_t 
     const float *pending = streams->pending;
     float gain = streams_gain(streams, row, stream);
     for (size_t i = 0; i < hidden; i++)
-        out[i] = (streams->residual ? streams->residual[start + i] : 0) + (pending ? gain * pending[row * hidden + i] : 0);
+        out[i] =
+            (streams->residual ? streams->residual[start + i] : 0) + (pending ? gain * pending[row * hidden + i] : 0);
 }

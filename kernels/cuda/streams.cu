@@ -66,7 +66,7 @@ void cuda_blend(struct device *device, const struct blend_args *args)
 {
     const struct connection *weights = args->weights;
     int rows = args->rows, hidden = args->in.hidden, rank = weights->up.columns;
-    struct blend_space work = blend_space(args->space, rows, weights->up.rows, rank, FORMAT_BF16);
+    struct blend_space work = blend_space_of(args, FORMAT_BF16);
     blend b = {*args, weights->norm, rank, connection_has_gains(weights), work};
     if (!rows || blend_few_rows(device, b))
         return;

@@ -44,7 +44,7 @@ static struct connection random_connection(struct stage *stage, const struct str
 
 static void *new_blend_space(struct stage *stage, const struct streams_shape *shape, int rows)
 {
-    return stage_new(stage, blend_space(NULL, rows, width_of(shape), shape->rank, stage->ops->activation_format).bytes);
+    return stage_new(stage, blend_space_bytes(rows, width_of(shape), shape->rank, stage->ops->activation_format));
 }
 
 enum blend_use { BLEND_BETWEEN_BLOCKS, BLEND_EMBEDDING, BLEND_NOTHING_PENDING, BLEND_FOR_THE_HEAD, BLEND_USES };

@@ -341,7 +341,7 @@ static void blend(struct device *device, const struct blend_args *args)
     struct blend_args wide = *args;
     wide.out = widened(args->out, values);
     wide.in.pending = widened(args->in.pending, values);
-    wide.space = memory_new(blend_space(NULL, args->rows, up->rows, up->columns, FORMAT_F32).bytes, 1);
+    wide.space = memory_new(blend_space_bytes(args->rows, up->rows, up->columns, FORMAT_F32), 1);
     cpu_ops.blend(device, &wide);
     put_back(args->out, wide.out, values);
     free((void *)wide.in.pending);

@@ -20,7 +20,7 @@ from harness import PAGE_TOKENS, TEST_MODEL, Daemon, run_deltad
 from hits import SCENARIOS, again, cache_flags
 from recall import STREAMS, check_every_stream_recalls_its_code, recall_messages, stream_chat
 from runs import TOP_LOGPROBS, all_at_once, complete, rms_difference
-from seeded import DEFAULT_MODEL, EXPERTS_MODEL, MODELS, edge_lengths, random_tokens
+from seeded import DEFAULT_MODEL, EXPERTS_MODEL, FLASH_MODEL, MODELS, edge_lengths, random_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -185,6 +185,7 @@ SPECULATIONS = {
     "graphs": (DEFAULT_MODEL, 3, 1, []),
     "eager, deepest": (DEFAULT_MODEL, 6, 1, ["--enforce-eager"]),
     "experts": (EXPERTS_MODEL, 3, 1, []),
+    "flash_next": (FLASH_MODEL, 3, 1, []),
     "2 ranks": (DEFAULT_MODEL, 3, 2, []),
 }
 

@@ -64,9 +64,6 @@ static bool make_request(struct plan_request *request, struct model *model, cons
         .workspace_bytes = backend->ops->workspace_bytes,
         .device = backend->device,
     };
-    if (source->config->indexer.chosen && !backend->ops->sparse_decode)
-        return error_set(err, ERROR_UNSUPPORTED, "the %s back end has no sparse attention; use --device cpu",
-                         backend->ops->name);
     measure_room(request, backend);
     return shard_config(&model->config, source->config, source->shard.size, err) &&
            weights_measure(source, backend->ops, &request->weight_bytes, err) &&

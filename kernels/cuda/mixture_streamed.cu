@@ -122,9 +122,11 @@ DEVICE float4 multiply_band(const expert_matrix &matrix, int band, const bf16 *i
 #pragma unroll 1
     for (int half = 0; half <= matrix.is_mixed(); half++) {
         const char *top = matrix.row(half, pair), *bottom = matrix.is_mixed() ? top : matrix.row(1, pair);
+        /* Else every format's offsets are worked out before this loop, and spill. */
+        int columns = uniform(matrix.columns);
         float4 turn;
         visit_format(matrix.format(half), [&](auto format) {
-            turn = multiply_rows<decltype(format)::value>(top, bottom, matrix.columns, input, split, splits);
+            turn = multiply_rows<decltype(format)::value>(top, bottom, columns, input, split, splits);
         });
         sums = half ? float4{sums.x, sums.y, turn.z, turn.w} : turn;
     }

@@ -72,7 +72,8 @@ void attention_forward(const struct pass *pass, const struct attention *attentio
                EPILOGUE_NONE);
     if (pass->counts.turns) {
         decodes = pass_lines(pass, buffers->lines, 0, counts_decode_rows(&pass->counts));
-        attention_store(pass, attention, &decodes);
+        if (!pass->model->config.indexer.chosen) /* a sparse decode stores them itself */
+            attention_store(pass, attention, &decodes);
     }
     if (decodes.decodes)
         attend(pass, attention, &decodes, ops->attention_decode, ops->sparse_decode);

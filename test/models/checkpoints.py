@@ -98,6 +98,20 @@ PUBLISHED_SHAPES = {
     "4B": Shape(32, 2560, 9216, 16, 4, 16, 32, PUBLISHED_VOCABULARY, tied=True),
     "9B": Shape(32, 4096, 12288, 16, 4, 16, 32, PUBLISHED_VOCABULARY, tied=False),
     "35B-A3B": Shape(40, 2048, 512, 16, 2, 16, 32, PUBLISHED_VOCABULARY, tied=False, experts=256, chosen_experts=8),
+    "Flash-Next": Shape(
+        48,
+        2560,
+        640,
+        24,
+        2,
+        16,
+        48,
+        PUBLISHED_VOCABULARY,
+        tied=False,
+        experts=512,
+        chosen_experts=10,
+        parts=Parts(rank=320, ngram_width=2560, head_rows=20_000_000, shards=128, budget=2048),
+    ),
 }
 
 

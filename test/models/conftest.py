@@ -9,6 +9,7 @@ from types import ModuleType
 import pytest
 
 from checkpoints import write_checkpoint
+from judge import AGREEMENT
 from seeded import DEFAULT_MODEL, MODELS
 
 pytest.register_assert_rewrite("hits", "recall")
@@ -33,3 +34,22 @@ def seeded_model(seeded_folder: Callable[[str], Path]) -> Path:
 def oracle() -> ModuleType:
     """Imported late, so that collecting the tests needs no PyTorch."""
     return importlib.import_module("oracle")
+
+
+@pytest.fixture(scope="session")
+def rehearsing(request):
+    return request.config.getoption("--rehearse")
+
+
+@pytest.fixture
+def check(capsys):
+    """Prints an error beside the yardstick, and holds it to a multiple of that."""
+
+    def check_error(what, error, yardstick, bound=AGREEMENT):
+        with capsys.disabled():
+            print(
+                f"\n{what}: RMS {error:.5f}, {error / yardstick:.2f} times transformers' BF16 {yardstick:.5f}", end=" "
+            )
+        return error <= bound * yardstick
+
+    return check_error

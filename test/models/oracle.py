@@ -22,6 +22,7 @@ from checkpoints import (
     Tensor,
     list_tensors,
     seed_of,
+    seeded_payload,
     text_config,
     value_range,
     write_checkpoint,
@@ -81,6 +82,8 @@ def draw_on_device(tensor: Tensor, device: str) -> torch.Tensor:
 
 def write_drawn(folder: Path, shape: Shape, device: str) -> Path:
     def payload(tensor: Tensor) -> NDArray[Any]:
+        if tensor.integers:
+            return seeded_payload(tensor)
         values = draw_on_device(tensor, device)
         stored: NDArray[Any] = (values.float() if tensor.dtype == "F32" else values.view(torch.int16)).cpu().numpy()
         return stored

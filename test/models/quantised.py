@@ -1,13 +1,13 @@
 """Writes quantised checkpoints, with numpy alone.
 
-Codes, scales and zero points are drawn, not computed from weights. So nothing here knows the order of codes in a word,
-or what they mean: makers.py has each format's makers say that.
+Codes, scales and zero points are drawn, not computed from weights. So the checkpoints of RECIPES owe nothing to our
+idea of the order of codes in a word, or of what they mean: makers.py has each format's makers say that.
 """
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from checkpoints import (
     write_json,
 )
 from runs import Scores
-from seeded import EXPECTED, Expected
+from seeded import EXPECTED, FLASH_MODEL, MODELS, Expected
 
 YARDSTICKS = EXPECTED / "quantised_bf16_errors.json"
 
@@ -210,6 +210,16 @@ RECIPES = {
 }
 
 
+# These have no recorded answers: they are compared with what widen_tensors() makes of them.
+FLASH = replace(MODELS[FLASH_MODEL][0], layers=4, ffn=128, experts=4, chosen_experts=2)
+FLASH_LAYOUT = Layout(shards=2, fused_experts=False, mtp=False)
+FLASH_RECIPES = {
+    "fp8": Recipe(FLASH, FP8, {f"{MIXERS}|{FFNS}|index_qk|ple.*_proj|input_mix": "fp8_block_f32"}, FLASH_LAYOUT),
+    "nvfp4": Recipe(FLASH, MODELOPT, {ROUTED: "modelopt_nvfp4"}, FLASH_LAYOUT),
+}
+TABLE_SCALE = np.array(0.002, "<f4")
+
+
 def draw_parts(tensor: Tensor, format_name: str) -> Parts:
     rows, columns = tensor.dims
     return FORMATS[format_name](RandomState(seed_of(tensor)), rows, columns)
@@ -225,6 +235,43 @@ def draw_tensors(recipe: Recipe) -> Parts:
         else:
             tensors[tensor.name] = tensor.dtype, seeded_payload(tensor)
     return tensors
+
+
+def draw_flash_tensors(recipe: Recipe) -> Parts:
+    """With the n-gram table in FP8."""
+    tensors, random = draw_tensors(recipe), RandomState(0)
+    for name in [name for name in tensors if ".shard_" in name]:
+        rows, columns = tensors[name][1].shape
+        tensors[name] = FORMATS["modelopt_fp8"](random, rows, columns)["weight"]
+        tensors[name.partition(".shard_")[0] + ".weight_scale"] = "F32", TABLE_SCALE
+    return tensors
+
+
+def _e4m3(codes: NDArray[Any]) -> Any:
+    exponents, mantissas = (codes >> 3 & 15).astype(int), codes & 7
+    return np.where(codes & 0x80, -1, 1) * np.ldexp(mantissas + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
+
+
+def _widen(tensors: Parts, name: str) -> Any:
+    dtype, codes = tensors[name]
+    if ".shard_" in name:
+        return _e4m3(codes) * TABLE_SCALE
+    if dtype == "F8_E4M3":
+        scales = np.kron(tensors[f"{name}_scale_inv"][1], np.ones((BLOCK, BLOCK)))
+        return _e4m3(codes) * scales[: len(codes), : codes.shape[1]]
+    nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
+    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * np.where(nibbles & 8, -1, 1)
+    return values * _e4m3(tensors[f"{name}_scale"][1]).repeat(NVFP4_GROUP, 1) * tensors[f"{name}_scale_2"][1]
+
+
+def widen_tensors(recipe: Recipe, tensors: Parts) -> Parts:
+    """Those of draw_flash_tensors(), with the quantised ones in F32."""
+    return {
+        tensor.name: tensors[tensor.name]
+        if tensors[tensor.name][0] == tensor.dtype
+        else ("F32", _widen(tensors, tensor.name).astype("<f4"))
+        for tensor in list_tensors(recipe.shape, recipe.layout)
+    }
 
 
 def write_quantised(folder: Path, recipe: Recipe, tensors: Parts | None = None) -> Path:

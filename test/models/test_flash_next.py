@@ -3,18 +3,17 @@ its quantised checkpoints, and what is refused. test_accuracy.py and test_mtp_he
 
 import json
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from checkpoints import END_OF_TEXT, Layout, config, list_tensors, write_json
+from checkpoints import END_OF_TEXT, Layout, config, write_json
 from drafting import OFF, always_drafting, complete_hot, has_accepted_every_count, speculation
 from groups import start_group
 from harness import Daemon, run_deltad
 from hits import again
 from parts import TABLE
-from quantised import BLOCK, FFNS, FP8, MIXERS, MODELOPT, NVFP4_GROUP, ROUTED, Recipe, draw_tensors, write_quantised
+from quantised import FLASH_RECIPES, draw_flash_tensors, widen_tensors, write_quantised
 from runs import all_at_once, chosen, complete
 from seeded import FLASH_MODEL, MODELS, TOLERANCE, load_expected, random_tokens
 
@@ -106,52 +105,12 @@ def test_two_ranks_match_transformers_and_again_from_the_cache(seeded_folder, na
     assert (warm.cached_tokens, warm.output_scores) == (len(expected.prompt) - 1, run.output_scores[:12])
 
 
-SMALL = replace(SHAPE, layers=4, ffn=128, experts=4, chosen_experts=2)
-APART = Layout(shards=2, fused_experts=False, mtp=False)
-RECIPES = {
-    "fp8": Recipe(SMALL, FP8, {f"{MIXERS}|{FFNS}|index_qk|ple.*_proj|input_mix": "fp8_block_f32"}, APART),
-    "nvfp4": Recipe(SMALL, MODELOPT, {ROUTED: "modelopt_nvfp4"}, APART),
-}
-
-
-def e4m3(codes):
-    exponents, mantissas = (codes >> 3 & 15).astype(int), codes & 7
-    return np.where(codes & 0x80, -1, 1) * np.ldexp(mantissas + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
-
-
-def widened(tensors, name):
-    """A weight's values; test_quantised.py holds the loader to the formats' makers."""
-    dtype, codes = tensors[name]
-    if "ngram_embedding" in name:
-        return e4m3(codes) * tensors[SCALE][1]
-    if dtype == "F8_E4M3":
-        scales = np.kron(tensors[f"{name}_scale_inv"][1], np.ones((BLOCK, BLOCK)))
-        return e4m3(codes) * scales[: len(codes), : codes.shape[1]]
-    nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
-    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * np.where(nibbles & 8, -1, 1)
-    return values * e4m3(tensors[f"{name}_scale"][1]).repeat(NVFP4_GROUP, 1) * tensors[f"{name}_scale_2"][1]
-
-
-def with_fp8_table(tensors):
-    random = np.random.RandomState(0)
-    shards = {name: values.shape for name, (_, values) in tensors.items() if "ngram_embedding" in name}
-    codes = {name: random.randint(0x7F, size=dims) | random.randint(2, size=dims) << 7 for name, dims in shards.items()}
-    table = {name: ("F8_E4M3", values.astype(np.uint8)) for name, values in codes.items()}
-    return tensors | table | {SCALE: ("F32", np.array(0.002, "<f4"))}
-
-
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", FLASH_RECIPES)
 def test_a_quantised_checkpoint_is_as_its_weights_in_fp32(tmp_path, name):
-    recipe = RECIPES[name]
-    coded = with_fp8_table(draw_tensors(recipe))
-    wide = {
-        tensor.name: coded[tensor.name]
-        if coded[tensor.name][0] == tensor.dtype
-        else ("F32", widened(coded, tensor.name).astype("<f4"))
-        for tensor in list_tensors(recipe.shape, recipe.layout)
-    }
+    recipe = FLASH_RECIPES[name]
+    coded = draw_flash_tensors(recipe)
     runs = []
-    for tensors, ranks in ((coded, 2), (wide, 1)):
+    for tensors, ranks in ((coded, 2), (widen_tensors(recipe, coded), 1)):
         with start_group(write_quantised(tmp_path / str(ranks), recipe, tensors), ranks) as group:
             runs.append(complete(group.daemon, random_tokens(100, seed=1), 1, prompt_logprobs=0))
             assert "ignored" not in group.daemon.log()
@@ -171,7 +130,7 @@ def integers(*values):
 
 @pytest.fixture(scope="module")
 def sound():
-    return with_fp8_table(draw_tensors(RECIPES["nvfp4"]))
+    return draw_flash_tensors(FLASH_RECIPES["nvfp4"])
 
 
 @pytest.mark.parametrize(
@@ -194,7 +153,7 @@ def sound():
 )
 def test_a_damaged_checkpoint_is_refused_by_name(tmp_path, sound, name, part, cause):
     tensors = {key: value for key, value in (sound | {name: part}).items() if value}
-    assert cause in refusal(write_quantised(tmp_path, RECIPES["nvfp4"], tensors))
+    assert cause in refusal(write_quantised(tmp_path, FLASH_RECIPES["nvfp4"], tensors))
 
 
 @pytest.mark.parametrize(

@@ -18,23 +18,17 @@ from drafting import OFF, always_drafting, complete_hot, has_accepted_every_coun
 from groups import start_group
 from harness import PAGE_TOKENS, TEST_MODEL, Daemon, run_deltad
 from hits import SCENARIOS, again, cache_flags
+from judge import AGREEMENT, PRECISIONS, Judge, scores_while_fed_alike
 from recall import STREAMS, check_every_stream_recalls_its_code, recall_messages, stream_chat
 from runs import TOP_LOGPROBS, all_at_once, complete, rms_difference
-from seeded import DEFAULT_MODEL, EXPERTS_MODEL, FLASH_MODEL, MODELS, edge_lengths, random_tokens
+from seeded import DEFAULT_MODEL, EXPERTS_MODEL, MODELS, edge_lengths, random_tokens
 
 pytestmark = pytest.mark.gpu
 
-AGREEMENT = 2.0
 FULL_SHAPE_BOUND = 1.25
-PRECISIONS = ("float32", "bfloat16")
 CHUNK_TOKENS = 256
 NO_CACHE = "--no-enable-prefix-caching"
 GRAPHS_ON_AND_OFF = {"graphs": [NO_CACHE], "eager": [NO_CACHE, "--enforce-eager"]}
-
-
-@pytest.fixture(scope="module")
-def rehearsing(request):
-    return request.config.getoption("--rehearse")
 
 
 @pytest.fixture(scope="module")
@@ -48,49 +42,9 @@ def serve(device):
     return lambda folder, *flags: Daemon(folder, "--kv-cache-memory-bytes", "2G", *flags, device=device)
 
 
-@pytest.fixture
-def check(capsys):
-    """Prints an error beside the yardstick, and holds it to a multiple of that."""
-
-    def check_error(what, error, yardstick, bound=AGREEMENT):
-        with capsys.disabled():
-            print(
-                f"\n{what}: RMS {error:.5f}, {error / yardstick:.2f} times transformers' BF16 {yardstick:.5f}", end=" "
-            )
-        return error <= bound * yardstick
-
-    return check_error
-
-
-class Judge:
-    """One checkpoint in transformers, in both precisions."""
-
-    def __init__(self, oracle, folder, device):
-        self.oracle = oracle
-        self.models = [oracle.load(folder, dtype, device) for dtype in PRECISIONS]
-
-    def scores_like(self, tokens, ours):
-        return [self.oracle.scores_like(model, tokens, ours) for model in self.models]
-
-    def errors(self, *runs):
-        """Our distance from FP32 over the runs' outputs, and BF16's."""
-        ours, exact, rounded = [], [], []
-        for run in runs:
-            fp32, bf16 = self.scores_like(run.tokens, run.output_scores)
-            ours, exact, rounded = ours + run.output_scores, exact + fp32, rounded + bf16
-        return rms_difference(ours, exact), rms_difference(rounded, exact)
-
-
 @pytest.fixture(scope="module")
 def judge(oracle, seeded_model, device):
     return Judge(oracle, seeded_model, device)
-
-
-def scores_while_fed_alike(first, second):
-    """Both runs' scores, up to and including the first position where they chose differently."""
-    forks = [at for at, (a, b) in enumerate(zip(first.output, second.output, strict=True)) if a != b]
-    count = forks[0] + 1 if forks else len(first.output)
-    return first.output_scores[:count], second.output_scores[:count]
 
 
 def test_concurrent_streams_recall_their_codes_and_agree_with_transformers(serve, oracle, device, check):
@@ -185,7 +139,6 @@ SPECULATIONS = {
     "graphs": (DEFAULT_MODEL, 3, 1, []),
     "eager, deepest": (DEFAULT_MODEL, 6, 1, ["--enforce-eager"]),
     "experts": (EXPERTS_MODEL, 3, 1, []),
-    "flash_next": (FLASH_MODEL, 3, 1, []),
     "2 ranks": (DEFAULT_MODEL, 3, 2, []),
 }
 
@@ -279,7 +232,7 @@ def test_ranks_restore_their_shares_from_the_host_tier(seeded_model, judge, devi
     assert check("2 ranks, from the host", *judge.errors(*runs))
 
 
-@pytest.mark.parametrize("name", [name for name, (shape, _) in MODELS.items() if shape.experts])
+@pytest.mark.parametrize("name", [name for name, (shape, _) in MODELS.items() if shape.experts and not shape.parts])
 def test_experts_agree_with_transformers_alone_in_a_batch_and_after_a_hit(
     serve, seeded_folder, oracle, device, check, name
 ):

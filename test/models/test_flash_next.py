@@ -70,8 +70,8 @@ def test_a_hit_on_every_kind_of_snapshot_is_identical_to_a_cold_run(folder, plai
 
 @pytest.mark.parametrize("flags", [[NO_CACHE], ["--kv-offloading-size", 0.25]], ids=["recomputed", "from_the_host"])
 def test_preemption_changes_nothing(folder, plain, flags):
-    with Daemon(folder, "--max-num-seqs", 3, "--kv-cache-memory-bytes", "21M", *flags) as daemon:
-        runs = all_at_once(lambda seed: complete(daemon, random_tokens(150 + seed, seed), 180), range(3))
+    with Daemon(folder, "--max-num-seqs", 3, "--kv-cache-memory-bytes", "18M", *flags) as daemon:
+        runs = all_at_once(lambda seed: complete(daemon, random_tokens(100 + seed, seed), 100), range(3))
         assert daemon.metric("vllm:num_preemptions_total") > 0
     assert runs == [again(plain, run) for run in runs]
 

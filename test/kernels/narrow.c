@@ -290,32 +290,32 @@ static void deltanet_verify(struct device *device, const struct deltanet_args *a
 
 static void attention_store(struct device *device, const struct attention_args *args)
 {
-    attention(device, args, NULL, (struct attention_op){.dense = cpu_ops.attention_store});
+    attention(device, args, NULL, (struct attention_op){cpu_ops.attention_store, cpu_ops.sparse_store});
 }
 
 static void attention_prefill(struct device *device, const struct attention_args *args)
 {
-    attention(device, args, NULL, (struct attention_op){.dense = cpu_ops.attention_prefill});
+    attention(device, args, NULL, (struct attention_op){cpu_ops.attention_prefill, cpu_ops.sparse_prefill});
 }
 
 static void attention_decode(struct device *device, const struct attention_args *args)
 {
-    attention(device, args, NULL, (struct attention_op){.dense = cpu_ops.attention_decode});
+    attention(device, args, NULL, (struct attention_op){cpu_ops.attention_decode, cpu_ops.sparse_decode});
 }
 
 static void sparse_store(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
 {
-    attention(device, args, indexer, (struct attention_op){.sparse = cpu_ops.sparse_store});
+    attention(device, args, indexer, (struct attention_op){cpu_ops.attention_store, cpu_ops.sparse_store});
 }
 
 static void sparse_prefill(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
 {
-    attention(device, args, indexer, (struct attention_op){.sparse = cpu_ops.sparse_prefill});
+    attention(device, args, indexer, (struct attention_op){cpu_ops.attention_prefill, cpu_ops.sparse_prefill});
 }
 
 static void sparse_decode(struct device *device, const struct attention_args *args, const struct indexer_args *indexer)
 {
-    attention(device, args, indexer, (struct attention_op){.sparse = cpu_ops.sparse_decode});
+    attention(device, args, indexer, (struct attention_op){cpu_ops.attention_decode, cpu_ops.sparse_decode});
 }
 
 static void pair(struct device *device, const struct pair_args *args)

@@ -43,10 +43,11 @@ struct engine_speculation {
 
 /* A zero leaves the choice to the engine. */
 struct engine_options {
-    const char *folder; /* a checkpoint; NULL with `shape` */
-    const char *shape;  /* a published model's name, to run its shape on seeded weights with no files */
-    bool dummy_weights; /* read only the folder's config, and seed the weights */
-    int tokenizer_size; /* its largest id + 1; a model with a smaller vocabulary is refused */
+    const char *folder;   /* a checkpoint; NULL with `shape` */
+    const char *shape;    /* a published model's name, to run its shape on seeded weights with no files */
+    bool dummy_weights;   /* read only the folder's config, and seed the weights */
+    bool weights_to_come; /* for a plan: the seeded weights stand for files that are not there yet */
+    int tokenizer_size;   /* its largest id + 1; a model with a smaller vocabulary is refused */
     enum device_choice device;
     int max_model_len;
     int max_num_seqs;

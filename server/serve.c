@@ -215,7 +215,7 @@ static bool plan(struct serve_settings *settings, struct error *err)
     bool needs_weights = settings->config && strcmp(folder, settings->model) == 0;
     if (checked && !planned && err->kind == ERROR_NOT_FOUND && !options.engine.dummy_weights && !needs_weights) {
         log_info("%s; planning for the weights that config.json describes", err->message);
-        options.engine.dummy_weights = true;
+        options.engine.dummy_weights = options.engine.weights_to_come = true;
         planned = engine_plan(&options.engine, &report, err);
     }
     fputs(buffer_text(&report), stdout);

@@ -4,11 +4,8 @@
 
 static const struct conversion common[] = {
     {"token_embd.weight", "model.embed_tokens.weight", RENAMED},
-    {"output_norm.weight", "model.norm.weight", RENAMED},
     {"output.weight", "lm_head.weight", RENAMED},
 
-    {"attn_norm.weight", "input_layernorm.weight", RENAMED},
-    {"post_attention_norm.weight", "post_attention_layernorm.weight", RENAMED},
     {"attn_q.weight", "self_attn.q_proj.weight", RENAMED},
     {"attn_k.weight", "self_attn.k_proj.weight", RENAMED},
     {"attn_v.weight", "self_attn.v_proj.weight", RENAMED},
@@ -41,6 +38,13 @@ static const struct conversion common[] = {
     {"nextn.enorm.weight", "pre_fc_norm_embedding.weight", DRAFT_HEAD},
     {"nextn.hnorm.weight", "pre_fc_norm_hidden.weight", DRAFT_HEAD},
     {"nextn.shared_head_norm.weight", "norm.weight", DRAFT_HEAD},
+    {0},
+};
+
+static const struct conversion of_one_stream[] = {
+    {"output_norm.weight", "model.norm.weight", RENAMED},
+    {"attn_norm.weight", "input_layernorm.weight", RENAMED},
+    {"post_attention_norm.weight", "post_attention_layernorm.weight", RENAMED},
     {0},
 };
 
@@ -93,8 +97,8 @@ static const struct conversion *find_among(const struct conversion *conversion, 
 const struct conversion *gguf_find_conversion(const char *gguf_name, long layer, const struct config *config)
 {
     const struct conversion *found = find_among(common, gguf_name);
-    if (!found && config->streams)
-        found = find_among(of_streams, gguf_name);
+    if (!found)
+        found = find_among(config->streams ? of_streams : of_one_stream, gguf_name);
     if (!found && config->indexer.chosen)
         found = find_among(of_indexer, gguf_name);
     if (!found && config->ngram.width && (layer < 0 || layer == config->ngram.layer))

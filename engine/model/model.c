@@ -27,24 +27,29 @@ static void measure_room(struct plan_request *request, const struct backend *bac
         request->free_bytes /= sharers;
 }
 
+static bool keep_least_room(struct plan_request *request, const struct model *model, struct error *err)
+{
+    struct room rooms[MAX_RANKS];
+    rooms[model->shard.rank] =
+        (struct room){request->free_bytes, request->total_bytes, request->host_bytes, request->weight_bytes};
+    if (!backend_gather(model->backend, rooms, sizeof *rooms, err))
+        return false;
+    for (const struct room *room = rooms; room < rooms + model->shard.size; room++) {
+        request->free_bytes = MIN(request->free_bytes, room->free_bytes);
+        request->total_bytes = MIN(request->total_bytes, room->total_bytes);
+        request->host_bytes = MIN(request->host_bytes, room->host_bytes);
+        request->weight_bytes = MAX(request->weight_bytes, room->weight_bytes);
+    }
+    return true;
+}
+
 /* All ranks run the same steps, so rank 0 plans for the one with the least room, and the others follow. */
 static bool plan_with_peers(struct model *model, const struct plan_request *request, struct error *err)
 {
-    struct room rooms[MAX_RANKS];
     struct memory_plan plans[MAX_RANKS] = {0};
-    int rank = model->shard.rank;
-    rooms[rank] = (struct room){request->free_bytes, request->total_bytes, request->host_bytes, request->weight_bytes};
-    if (!backend_gather(model->backend, rooms, sizeof *rooms, err))
-        return false;
-
     struct plan_request least = *request;
-    for (const struct room *room = rooms; room < rooms + model->shard.size; room++) {
-        least.free_bytes = MIN(least.free_bytes, room->free_bytes);
-        least.total_bytes = MIN(least.total_bytes, room->total_bytes);
-        least.host_bytes = MIN(least.host_bytes, room->host_bytes);
-        least.weight_bytes = MAX(least.weight_bytes, room->weight_bytes);
-    }
-    if ((rank == 0 && !memory_plan_make(plans, &least, err)) ||
+    int rank = model->shard.rank;
+    if (!keep_least_room(&least, model, err) || (rank == 0 && !memory_plan_make(plans, &least, err)) ||
         !backend_gather(model->backend, plans, sizeof *plans, err))
         return false;
     model->plan = plans[0];
@@ -65,9 +70,13 @@ static bool make_request(struct plan_request *request, struct model *model, cons
         .device = backend->device,
     };
     measure_room(request, backend);
-    return shard_config(&model->config, source->config, source->shard.size, err) &&
-           weights_measure(source, backend->ops, &request->weight_bytes, err) &&
-           host_table_measure(&request->table, source, backend, err);
+    if (!shard_config(&model->config, source->config, source->shard.size, err) ||
+        !weights_measure(source, backend->ops, &request->weight_bytes, err) ||
+        !host_table_measure(&request->table, source, backend, err))
+        return false;
+    if (options->weights_to_come && request->on_host)
+        request->table = (struct table_size){.mapped_bytes = request->table.copied_bytes};
+    return true;
 }
 
 static bool plan_memory(struct model *model, const struct engine_options *options, const struct weight_source *source,
@@ -77,6 +86,40 @@ static bool plan_memory(struct model *model, const struct engine_options *option
     return make_request(&request, model, options, source, err) &&
            (model->backend->peers ? plan_with_peers(model, &request, err)
                                   : memory_plan_make(&model->plan, &request, err));
+}
+
+/* Whether plan_memory() would find room. Every rank gets rank 0's answer. */
+static bool try_plan(bool *fits, struct model *model, const struct engine_options *options,
+                     const struct weight_source *source, struct error *err)
+{
+    struct plan_request request;
+    if (!make_request(&request, model, options, source, err) ||
+        (model->backend->peers && !keep_least_room(&request, model, err)))
+        return false;
+    bool answers[MAX_RANKS] = {0};
+    answers[model->shard.rank] = memory_plan_make(&(struct memory_plan){0}, &request, &(struct error){0});
+    bool gathered = backend_gather(model->backend, answers, sizeof *answers, err);
+    *fits = answers[0];
+    return gathered;
+}
+
+/* A head that nobody asked for must not keep the model from starting. `config` is the source's. */
+static bool drop_head_without_room(struct model *model, const struct engine_options *options, struct config *config,
+                                   const struct weight_source *source, struct error *err)
+{
+    bool fits = options->speculation.method != SPECULATION_AUTO || !config->mtp;
+    if (!fits && !try_plan(&fits, model, options, source, err))
+        return false;
+    if (fits)
+        return true;
+
+    config->mtp = false;
+    model->speculation = (struct engine_speculation){.method = SPECULATION_OFF};
+    if (!try_plan(&fits, model, options, source, err))
+        return false;
+    if (fits && model->shard.rank == 0)
+        log_warning("speculative decoding is off, as these settings leave no memory for the MTP head");
+    return true;
 }
 
 /* The host memory that is missing may be held by the daemon that this plan is to replace. */
@@ -193,7 +236,9 @@ static bool with_checkpoint(struct model *model, const struct engine_options *op
     const struct peers *peers = model->backend->peers;
     model->shard = (struct shard){peers ? peers->rank : 0, ranks_in_all(&options->ranks)};
     struct weight_source weights = {&source.config, source.files, model->shard, &source.quantization};
-    bool ok = speculation_choose(&model->speculation, &source, options, err) && use(model, options, &weights, err);
+    bool ok = speculation_choose(&model->speculation, &source, options, err) &&
+              drop_head_without_room(model, options, &source.config, &weights, err) &&
+              use(model, options, &weights, err);
     model_source_close(&source);
     return ok;
 }

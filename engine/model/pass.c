@@ -1,6 +1,15 @@
 /* The forward pass, and the residual stream that joins its blocks. The engine thread. */
 #include "engine/model/pass.h"
 
+enum { FP8_INPUT_ABOVE_ROWS = 128 };
+
+/* Drafts do not count, or speculation would change how the other rows are rounded. */
+static bool rounds_inputs(const struct model *model, const struct step_counts *counts)
+{
+    int drafts = counts_decode_rows(counts) - counts->decodes;
+    return model->fp8_activations && counts->rows - drafts > FP8_INPUT_ABOVE_ROWS;
+}
+
 struct pass pass_new(const struct model *model, const struct step_counts *counts)
 {
     const struct buffers *buffers = &model->buffers;
@@ -39,6 +48,7 @@ struct pass pass_new(const struct model *model, const struct step_counts *counts
         .inbox = inbox,
         .outbox = outbox,
         .batch = batch,
+        .fp8_input = rounds_inputs(model, counts),
         .streams = {.count = MAX(model->config.streams, 1), .hidden = model->config.hidden},
     };
 }
@@ -110,7 +120,7 @@ void project_in(const struct pass *pass, void *out, int stride, const struct pro
         .norm = pass->prologue,
         .weight = &projection->matrix,
         .epilogue = epilogue,
-        .fp8_input = pass->model->fp8_activations,
+        .fp8_input = pass->fp8_input,
         .next = projection->next,
     };
     pass->ops->linear(pass->device, &args);
@@ -135,7 +145,7 @@ void project_out(const struct pass *pass, const void *in, const struct projectio
         .in = in,
         .rows = pass->batch.rows,
         .weight = &projection->matrix,
-        .fp8_input = pass->model->fp8_activations,
+        .fp8_input = pass->fp8_input,
         .next = projection->next,
     };
     pass->ops->linear(pass->device, &args);

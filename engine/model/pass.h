@@ -16,6 +16,7 @@ struct pass {
     struct inbox staged; /* the host's copy of the inbox; empty in a graph */
     struct batch batch;
     struct rulebook rulebook; /* empty in a graph */
+    bool fp8_input;           /* see struct linear_args */
 
     struct streams streams;        /* the hidden state; a single stream has no gains, and always something pending */
     struct residual_norm prologue; /* of the block in hand; none with several streams */

@@ -133,7 +133,10 @@ void cuda_linear(struct device *device, const struct linear_args *given)
     size_t gate_up_offset = args.norm.weight ? aligned_bytes(args.rows, columns) : 0;
     size_t slab_offset =
         gate_up_offset + (args.epilogue == EPILOGUE_SWIGLU ? aligned_bytes(args.rows, args.weight->rows) : 0);
-    size_t slab_bytes = fp8 ? fp8_input_bytes(args.rows, columns) : quantised ? quantised_slab_bytes(false) : 0;
+    size_t dealt_bytes = aligned_bytes(BATCH_ROWS, columns);
+    size_t slab_bytes = fp8         ? fp8_input_bytes(args.rows, columns)
+                        : quantised ? max(quantised_slab_bytes(false), dealt_bytes)
+                                    : 0;
     char *scratch = (char *)device_scratch(device, slab_offset + slab_bytes, "linear");
     if (!scratch || !args.rows)
         return;

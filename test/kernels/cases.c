@@ -21,6 +21,7 @@
     {"quantised/" name "-swiglu", CASE_SMALL, check_linear, QUANTISED(kind, 40, 640, FULL, SWIGLU, )}, \
     {"quantised/" name "-short-group", CASE_SMALL, check_linear, QUANTISED(kind, 35, 160, NO_SUM, LOGITS, )}, \
     {"quantised/" name "-deep", CASE_LARGE, check_linear, QUANTISED(kind, 2350, 17408, NONE, NONE, )}, \
+    {"quantised/" name "-deep-even", CASE_LARGE, check_linear, QUANTISED(kind, 2352, 17408, NONE, NONE, )}, \
     {"quantised/" name "-tall", CASE_LARGE, check_linear, QUANTISED(kind, 20008, 384, NO_INPUT, SWIGLU, )}, \
     {"quantised/" name "-tail", CASE_LARGE, check_linear, QUANTISED(kind, 4192, 5120, FULL, NONE, TAIL(BF16, 96))}
 /* The 27B's shapes. */

@@ -4,7 +4,7 @@
 #include "kernels/speculation.h"
 #include "test/kernels/stage.h"
 
-enum { DRAFT_MAX_UPDATES = 4096, DRAFT_MAX_SNAPSHOTS = 10 };
+enum { DRAFT_MAX_UPDATES = 16384, DRAFT_MAX_SNAPSHOTS = 10 };
 
 struct draft {
     struct batch batch; /* its pointers stay the same from step to step, as a graph needs */

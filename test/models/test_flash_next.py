@@ -3,6 +3,7 @@ its quantised checkpoints, and what is refused. test_accuracy.py and test_mtp_he
 
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from checkpoints import END_OF_TEXT, Layout, config, write_json
 from drafting import OFF, always_drafting, complete_hot, has_accepted_every_count, speculation
 from groups import start_group
 from harness import Daemon, run_deltad
-from hits import again
+from hits import again, from_the_host
 from parts import TABLE
 from quantised import FLASH_RECIPES, draw_flash_tensors, widen_tensors, write_quantised
 from runs import all_at_once, chosen, complete
@@ -74,6 +75,12 @@ def test_preemption_changes_nothing(folder, plain, flags):
         runs = all_at_once(lambda seed: complete(daemon, random_tokens(100 + seed, seed), 100), range(3))
         assert daemon.metric("vllm:num_preemptions_total") > 0
     assert runs == [again(plain, run) for run in runs]
+
+
+def test_a_hit_from_the_host_tier_is_identical_to_a_cold_run(folder, plain):
+    with Daemon(folder, "--max-num-seqs", 1, "--kv-cache-memory-bytes", "18M", "--kv-offloading-size", 0.25) as daemon:
+        runs = from_the_host(daemon)
+    assert [replace(run, cached_tokens=0) for run in runs] == [again(plain, run) for run in runs]
 
 
 def test_speculation_changes_nothing_however_many_drafts_are_taken_back(folder, plain):
@@ -184,7 +191,8 @@ def test_the_plan_places_the_table_and_refuses_one_beyond_the_host(folder, tmp_p
     assert "mapped from its files" in run_deltad("plan", folder, "--device", "cpu").stdout
     huge = {"ngram_vocab_size_base": 60_000_000, "ple_embed_dim": 8192}
     write_json(tmp_path / "config.json", config(SHAPE, Layout(nested_config=False)) | huge)
-    assert "the n-gram table needs 915.53 GiB of host memory" in refusal(tmp_path)
+    assert "the n-gram table needs 915.53 GiB of host memory" in refusal(tmp_path, "--load-format", "dummy")
+    assert "915.53 GiB  mapped from its files" in run_deltad("plan", tmp_path, "--device", "cpu").stdout
 
 
 def test_seeded_weights_are_the_same_on_two_ranks(folder):

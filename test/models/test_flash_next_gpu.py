@@ -108,6 +108,16 @@ def test_preempted_sequences_agree_with_a_plain_run(folder, device, agrees):
     assert agrees("preempted", runs)
 
 
+def test_hits_from_the_host_tier_agree_with_a_plain_run(folder, device, agrees):
+    flags = ("--max-num-seqs", 1, "--max-num-batched-tokens", 100, "--kv-cache-memory-bytes", "14M", *OFF)
+    with Daemon(folder, *flags, "--kv-offloading-size", 0.25, device=device) as daemon:
+        prompts = prompts_of(range(150, 158))
+        cold, warm = ([complete_hot(daemon, prompt, OUTPUTS) for prompt in prompts] for _ in range(2))
+        assert [run.cached_tokens for run in warm] == [len(run.prompt) - 1 for run in cold]
+        assert daemon.metric("deltad:prefix_cache_reused_tokens_total", tier="host") > 0
+    assert agrees("from the host", warm)
+
+
 @pytest.mark.parametrize("name", FLASH_RECIPES)
 def test_a_quantised_checkpoint_agrees_with_transformers_on_its_weights(tmp_path, oracle, device, check, name):
     recipe = FLASH_RECIPES[name]

@@ -122,6 +122,7 @@ CHANGES = {
     "ple.layers must list one layer": listing("ple.layers", [0, 1]),
     "tensor blk.1.ple_conv1d.weight is no part": dropping("ple.layers"),
     "tensor blk.2.ple_key.weight is no part": adding("blk.2.ple_key.weight", 128, 640),
+    "tensor output_norm.weight is no part": adding("output_norm.weight", 128),
     "one ratio above 0, and does not for blk.3": listing("attention.compress_ratios", [0, 0, 0, 0]),
     "tensor blk.3.indexer.qk_proj.weight is no part": adding("blk.3.indexer.qk_proj.weight", 640, 32),
     "blk.0.hc_ffn_down_inject.weight has a shape": adding("blk.0.hc_ffn_down_inject.weight", 4, 128),

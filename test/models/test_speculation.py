@@ -2,6 +2,7 @@
 wherever it is sure of its answer."""
 
 import math
+import re
 from collections import Counter
 from contextlib import ExitStack
 
@@ -183,6 +184,19 @@ def test_sampled_frequencies_follow_the_model(device):
     assert min(expected.values()) * total > 5
     chi_square = sum((counts[way] - total * chance) ** 2 / (total * chance) for way, chance in expected.items())
     assert chi_square < 54.05  # The 99.9th percentile, at 26 degrees of freedom.
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_default_head_gives_way_where_only_the_model_fits(ranks):
+    flags = ("-tp", ranks, "--max-num-seqs", 1, "--kv-cache-memory-bytes")
+    refusal = run_deltad("plan", TEST_MODEL, "--device", "cpu", *OFF, *flags, 1)
+    least = re.search(r"--kv-cache-memory-bytes (\d+)", refusal.stderr)[1]
+    asked = run_deltad("plan", TEST_MODEL, "--device", "cpu", *speculation({"method": "mtp"}), *flags, least)
+    assert asked.returncode == 78
+    with Daemon(TEST_MODEL, *flags, least) as daemon:
+        assert "no memory for the MTP head" in daemon.log()
+        reply = daemon.post("/v1/completions", {"prompt": TEXT, "max_tokens": 5, "ignore_eos": True})
+        assert reply["usage"]["completion_tokens"] == 5
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
  * the host waits, and what n-gram lookup offers. */
 #include <criterion/criterion.h>
 
+#include "engine/model/buffers.h"
+#include "engine/model/weights.h"
 #include "test/unit/support/scheduler_rig.h"
 #include "test/unit/support/steering_oracle.h"
 
@@ -77,14 +79,34 @@ Test(speculation, drafting_resumes_when_drafts_become_good)
     rig_close(&rig);
 }
 
+static int depth_at(const struct step_costs *costs, int streams, int context, float rate)
+{
+    static struct prospect prospects[256];
+    for (int i = 0; i < streams; i++)
+        prospects[i] = (struct prospect){{30, 30 * rate}, context, MAX_DRAFTS};
+    return depth_choose(costs, prospects, streams, MAX_DRAFTS);
+}
+
 static int depth_for(int streams, int context, float rate)
 {
     static const struct step_costs costs = {1, .row = 1.0 / 220, .stream = 1.0 / 300, .token = 2e-6,
                                             .draft_share = 0.065};
-    static struct prospect prospects[256];
-    for (int i = 0; i < streams; i++)
-        prospects[i] = (struct prospect){{30, 30 * rate}, context, MAX_DRAFTS};
-    return depth_choose(&costs, prospects, streams, MAX_DRAFTS);
+    return depth_at(&costs, streams, context, rate);
+}
+
+Test(speculation, drafts_do_not_push_quantised_weights_onto_a_slower_kernel)
+{
+    struct config config;
+    struct error err;
+    cr_assert(config_published(&config, "27B", &err));
+    struct weight_reads reads = {.always_bytes = 15e9, .draft_bytes = 1e9, .head_rows = config.vocab_size};
+    struct capacity capacity = {.activation_format = FORMAT_BF16};
+    struct step_costs plain = step_costs_of(&config, &reads, &capacity, false);
+    config.quantised = true;
+    struct step_costs quantised = step_costs_of(&config, &reads, &capacity, false);
+    cr_assert(depth_at(&plain, 4, 100, 0.6F) > 1 && depth_at(&quantised, 4, 100, 0.6F) == 1);
+    cr_assert(depth_at(&plain, 64, 100, 0.9F) > 1 && depth_at(&quantised, 64, 100, 0.9F) == 1);
+    cr_assert_eq(depth_at(&plain, 1, 100, 0.8F), depth_at(&quantised, 1, 100, 0.8F));
 }
 
 Test(speculation, depth_falls_with_acceptance_load_and_context_down_to_none)

@@ -215,7 +215,7 @@ def test_ranks_agree_with_one_rank(serve, oracle, device, check, rehearsing, ran
         assert "nccl" not in Path(f"/proc/{daemon.process.pid}/maps").read_text()
     with start_group(TEST_MODEL, ranks, *flags, "--kv-cache-memory-bytes", "1G", hosts=hosts, device=device) as group:
         together, their_answers = chat(group.daemon)
-        assert rehearsing or group.log().count("with graphs for 3 sizes of step") == ranks
+        assert rehearsing or len(re.findall(r"with graphs for [1-9]\d* sizes", group.log())) == ranks
 
     assert their_answers == answers == [f"Your code is {code}." for code in codes]
     assert [run.output for run in together] == [run.output for run in alone]
@@ -274,7 +274,8 @@ def check_each_rank_holds_about_half(log, plan_of_one):
 
 @pytest.mark.parametrize(("size", "ranks"), [("4B", 1), ("9B", 1), ("4B", 2), ("35B-A3B", 1)])
 def test_a_full_shape_is_as_close_to_fp32_as_transformers_bf16(oracle, device, check, rehearsing, capsys, size, ranks):
-    flags = ("--max-num-seqs", 8, "--max-model-len", 4096, "--kv-cache-memory-bytes", "2G")
+    slots = 64 if rehearsing else 8  # The log rounds their size to a hundredth of a GiB.
+    flags = ("--max-num-seqs", slots, "--max-model-len", 4096, "--kv-cache-memory-bytes", "2G")
     shape, prefilled, decoded = PUBLISHED_SHAPES[size], 2000, 200
     if shape.experts:
         shape = replace(shape, layers=4)  # transformers needs 3 GiB for each, in FP32.

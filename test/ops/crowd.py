@@ -38,15 +38,23 @@ def name_refusal(reply: Reply) -> str:
     return name_error(reply.error)
 
 
+def events_of(stream: bytes) -> list[Any]:
+    return [json.loads(line[6:]) for line in stream.split(b"\n") if line.startswith(b"data: {")]
+
+
+def name_stream_error(events: list[Any]) -> str | None:
+    return "in a stream: " + name_error(events[-1]["error"]) if "error" in events[-1] else None
+
+
 def judge_answer(reply: Reply, code: str) -> str:
     if reply.status != 200:
         return name_refusal(reply)
     if reply.body.startswith(b"{"):
         answer = json.loads(reply.body)["choices"][0]["message"]["content"]
     else:
-        events = [json.loads(line[6:]) for line in reply.body.split(b"\n") if line.startswith(b"data: {")]
-        if "error" in events[-1]:
-            return "in a stream: " + name_error(events[-1]["error"])
+        events = events_of(reply.body)
+        if error := name_stream_error(events):
+            return error
         answer = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
     return "right" if answer == f"Your code is {code}." else f"wrong: {answer!r} for {code}"
 
@@ -94,8 +102,9 @@ class Client:
             reply.begin()
             if reply.status != 200:
                 return name_refusal(Reply(reply.status, reply.headers, reply.read()))
-            reply.read(self.random.randrange(self.random.choice([4000, 60_000])))
-        return "hung up"
+            patience = self.random.randrange(self.random.choice([4000, 60_000]))
+            received = reply.read(patience)
+        return (len(received) < patience and name_stream_error(events_of(received))) or "hung up"
 
     def hang_up_early(self) -> str:
         request = encode_request(COMPLETIONS, ENDLESS, self.key)

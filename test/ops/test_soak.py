@@ -14,7 +14,7 @@ from harness import PAGE_TOKENS, wait_until
 pytestmark = pytest.mark.soak
 
 SECONDS = float(os.environ.get("DELTAD_SOAK_SECONDS", "5"))
-SLOTS, CONTEXT = 8, 512
+SLOTS, CONTEXT, STEP_TOKENS = 8, 512, 256
 POOLS = ("--kv-cache-memory-bytes", "21M", "--kv-offloading-size", 0.004)
 LIMITS = ("--max-num-seqs", SLOTS, "--max-model-len", CONTEXT, "--shutdown-timeout", 300, "--api-key", "key")
 # A GPU empties a longer queue faster than the crowd can fill it.
@@ -37,16 +37,25 @@ def gpu_mebibytes(daemon):
     return int(row[1]) if row else None
 
 
+def run_every_size_of_step(daemon):
+    """cuBLAS chooses a kernel by the count of rows, and the driver loads it on first use."""
+    for length in range(1, STEP_TOKENS + 1):
+        daemon.post("/v1/completions", {"prompt": [4 + length] * length, "max_tokens": 1})
+
+
 def descriptors(daemon):
     return len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
 
 
 def test_a_soak_leaves_nothing_behind(start, device):
-    with start(binary=FAULTY) as daemon:
+    with start("--max-num-batched-tokens", STEP_TOKENS, binary=FAULTY) as daemon:
         pages = daemon.metric("deltad:kv_pages")
         assert pages < SLOTS * CONTEXT / PAGE_TOKENS
-        gpu_before = gpu_mebibytes(daemon) if device == "cuda" else None
-        descriptors_before, memory, probes = descriptors(daemon), [], []
+        descriptors_before, memory, probes, gpu = descriptors(daemon), [], [], {}
+        if device == "cuda":
+            gpu["when ready"] = gpu_mebibytes(daemon)
+            run_every_size_of_step(daemon)
+            gpu["after every size of step"] = gpu_mebibytes(daemon)
         with Crowd(daemon) as crowd:
             crowd.wait_for_answers(10)
             end = time.monotonic() + SECONDS
@@ -68,9 +77,9 @@ def test_a_soak_leaves_nothing_behind(start, device):
         assert "the back end takes" in loading
         assert "the back end takes" not in serving
         if device == "cuda":
-            gpu_after = gpu_mebibytes(daemon)
-            print(f"MiB of the GPU by nvidia-smi: {gpu_before} when ready, {gpu_after} at the end")
-            assert gpu_after == gpu_before
+            gpu["at the end"] = gpu_mebibytes(daemon)
+            print(f"MiB of the GPU by nvidia-smi: {gpu}")
+            assert gpu["at the end"] == gpu["after every size of step"]
         if SECONDS >= SETTLED_SECONDS and not daemon.is_sanitised():
             assert halves[1] - halves[0] < MEMORY_SLACK
             assert preemptions > 0
@@ -110,6 +119,6 @@ def test_a_fault_under_load_gives_errors_and_no_wrong_answer(start, fault):
             wait_until(lambda: "error: " in daemon.log(), "the fault to be noticed")
             assert re.search("an injected fault|is stuck", daemon.log())
             assert daemon.process.wait(10) == 1
-        assert crowd.outcomes["device_error"] + crowd.outcomes["in a stream: device_error"] > 0
+        assert crowd.outcomes["device_error"] + crowd.outcomes["in a stream: device_error"] > 0, crowd.outcomes
         assert not crowd.unexpected("device_error", "in a stream: device_error", "unavailable", "stopping", "no server")
         assert not re.search("Sanitizer|runtime error", daemon.log()), daemon.log()

@@ -124,10 +124,12 @@ def measure_streams_beside_a_prefill(daemon: Daemon, sizes: Sizes) -> None:
             prefilled.set()
         list(listeners)
     assert all(times[-1] >= end for times in arrivals), "a stream ended before the prefill"
-    gaps = [1000 * (b - a) for times in arrivals for a, b in pairwise(times) if b > start]
+    waits = [(1000 * (b - a), a - start) for times in arrivals for a, b in pairwise(times) if b > start]
+    longest, began = max(waits)
     print(
         f"A cold prefill of {sizes.cold_prompt} tokens beside {STREAMS} streams: {end - start:.2f} s; they waited "
-        f"at most {max(gaps):.0f} ms for a token (median {statistics.median(gaps):.0f}). Target: 150 ms"
+        f"at most {longest:.0f} ms for a token, from {began:.2f} s on "
+        f"(median {statistics.median(wait for wait, _ in waits):.0f}). Target: 150 ms"
     )
 
 

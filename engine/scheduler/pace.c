@@ -5,7 +5,9 @@
 /* Long enough for large, efficient chunks; short enough that a stream stays under 150 ms a token while the budget
  * grows by its most. */
 static const double TARGET_SECONDS = 0.08;
-static const double MOST_GROWTH = 1.5; /* over the work of the step that was timed */
+/* Over the work of the step that was timed, and over the budget. A step seems short if the host was late to see the one
+ * before it end, and one that ran beside no stream may be far larger than the budget. */
+static const double MOST_GROWTH = 1.5;
 static const double FIRST_BUDGET = 512;
 
 struct pace pace_new(double attention_parity)
@@ -41,6 +43,6 @@ void pace_observe(struct pace *pace, const struct step *step, double seconds)
         work += pace_work(pace, segments[i].position, segments[i].rows);
     if (work == 0)
         return;
-    double fitting = work * fmin(TARGET_SECONDS / seconds, MOST_GROWTH);
+    double fitting = fmin(work * TARGET_SECONDS / seconds, MOST_GROWTH * fmin(work, pace->budget));
     pace->budget = seconds > TARGET_SECONDS ? fitting : fmax(pace->budget, fitting);
 }

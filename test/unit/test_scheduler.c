@@ -124,6 +124,23 @@ Test(scheduler, beside_a_stream_steps_stay_short_and_chunks_large_on_any_card)
     }
 }
 
+/* The host may be late to see one step end, and then finds the next one nearly done. */
+Test(scheduler, a_large_step_that_seemed_short_does_not_make_streams_wait)
+{
+    static const double seeming_seconds_per_row[] = {0, 9e-6};
+    for (size_t i = 0; i < sizeof seeming_seconds_per_row / sizeof *seeming_seconds_per_row; i++) {
+        rig_open(&rig, (struct script_options){.rows = 8192, .blocks = 1024, .attention_parity = 80000});
+        rig.seconds_per_work = seeming_seconds_per_row[i];
+        turn_until_outputs(rig_request(&rig, 8192, 1), 1);
+
+        rig.seconds_per_work = 24e-6;
+        turn_until_outputs(rig_request(&rig, 10, 1000), 2);
+        turn_until_outputs(rig_request(&rig, 30000, 1), 1);
+        cr_assert_lt(rig.longest_beside_decodes, 0.15);
+        drain_and_close();
+    }
+}
+
 Test(scheduler, a_stream_flows_while_a_long_prompt_is_scored)
 {
     rig_open(&rig, (struct script_options){.rows = 8192, .blocks = 1024, .attention_parity = 80000});

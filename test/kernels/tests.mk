@@ -18,9 +18,5 @@ $(KERNEL_CRITERION): %: %.o $(KERNEL_LINKED)
 
 .PHONY: test-gpu test-gpu-sanitizers
 test-gpu: test-gpu-sanitizers
-# racecheck reports hazards inside cuBLAS's own kernels for Hopper, so it leaves those out.
 test-gpu-sanitizers: $(KERNEL_BUILD)/kernels $(BUILD)/libdeltad-cuda.so
-	for tool in memcheck 'racecheck --kernel-name-exclude kns=nvjet'; do for path in '' --portable; do \
-		$(COMPUTE_SANITIZER) --tool $$tool --target-processes all --error-exitcode 1 \
-			$< check --small --unguarded $$path || exit; \
-	done; done
+	scripts/run-sanitizers.sh $(COMPUTE_SANITIZER) $<

@@ -63,7 +63,7 @@ INSTALL_NEEDS_AND_TOOLKIT = $(if $(filter file,$(origin NVCC)),scripts/toolkit.s
 .venv/installed .venv-oracle/installed .venv-ops/installed:
 	@scripts/install-packages.sh python $(NEEDS)
 	python3 -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --requirement $<
 	@touch $@
 
 oracle: $(ORACLE_ENVIRONMENT)
@@ -120,7 +120,7 @@ test-packages: $(ENVIRONMENT)
 # Instrumented kernels would be too slow to put the server under any load. TSan does not understand OpenMP's threads.
 $(BUILD)/kernels/cpu/%.o: override CFLAGS += $(CPU_KERNEL_CFLAGS)
 define soak_under
-	@$(MAKE) $(PARALLEL) BUILD=$(BUILD)/$(1) CFLAGS='-O1 -g -fsanitize=$(2)' CPU_KERNEL_CFLAGS='-O2 -fno-sanitize=all' \
+	@$(MAKE) $(PARALLEL) BUILD=$(BUILD)/$(1) CFLAGS='-O1 -g1 -fsanitize=$(2)' CPU_KERNEL_CFLAGS='-O2 -fno-sanitize=all' \
 		$(BUILD)/$(1)/deltad $(BUILD)/$(1)/faulty
 	DELTAD_BINARY=$(BUILD)/$(1)/deltad OMP_NUM_THREADS=1 UBSAN_OPTIONS=halt_on_error=1 \
 		$(PYTHON) -m pytest test/ops/test_soak.py $(ARGS)
@@ -133,7 +133,7 @@ test-soak: $(ENVIRONMENT)
 
 FUZZ_CC ?= clang-14
 # Warnings are left to the other builds.
-FUZZ_CFLAGS := -O1 -g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all \
+FUZZ_CFLAGS := -O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all \
                -w -DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
 FUZZ_SECONDS ?= 0
 

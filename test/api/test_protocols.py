@@ -235,7 +235,7 @@ def test_both_clients_list_and_retrieve_models(daemon, claude):
 
 
 def test_queued_streams_are_kept_alive_and_then_fail_in_their_own_shapes(device):
-    flags = ("--max-num-seqs", 1, "--max-model-len", "64K", "--kv-cache-memory-bytes", "512M")
+    flags = ("--max-num-seqs", 1, "--max-model-len", "64K", "--kv-cache-memory-bytes", "512M", "--shutdown-timeout", 0)
     with Daemon(TEST_MODEL, *flags, device=device) as daemon, ExitStack() as stack:
         # Enough to hold the one slot on any device.
         for _ in range(8):

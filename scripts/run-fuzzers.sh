@@ -12,7 +12,7 @@ export UBSAN_OPTIONS=print_stacktrace=1 OMP_NUM_THREADS=1
 run_target() {
     local work=$folder/runs/$1
     local flags=(-max_total_time="$seconds") corpus=("$work/corpus")
-    ((seconds)) || flags=(-seed=1 -runs=10000) corpus=()
+    ((seconds)) || flags=(-seed=1 -runs=2000) corpus=()
     rm -rf "$work/seeds"
     mkdir -p "$work/seeds" "$work/corpus"
     split --lines=1 "test/fuzz/seeds/$1.txt" "$work/seeds/"

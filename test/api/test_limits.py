@@ -131,6 +131,7 @@ def roomy(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("limit", "fields"), [(1 << 26, {}), (1 << 20, {"prompt_logprobs": 1})], ids=["all", "scored"])
+@pytest.mark.lengthy
 def test_ten_times_the_prompt_tokens_are_refused(roomy, limit, fields):
     body = {"prompt": [[5] * (10 * limit // 2048)] * 16, "n": 128, **fields}
     with pytest.raises(openai.BadRequestError, match=f"make {10 * limit}, but the limit is {limit}"):

@@ -65,6 +65,7 @@ def computed(reply):
     return reply["usage"]["prompt_tokens"] - cached(reply)
 
 
+@pytest.mark.lengthy
 def test_each_turn_computes_only_the_last_answer_and_the_new_message(lean):
     messages = [say("user", text_of(lean, 15_000, "opening"))]
     assert cached(chat(lean, messages=messages)) == 0
@@ -74,7 +75,9 @@ def test_each_turn_computes_only_the_last_answer_and_the_new_message(lean):
         assert cached(chat(lean, messages=messages)) > before
 
 
-@pytest.mark.parametrize(("system_tokens", "user_tokens"), [(480, 10), (20_000, 2000)])
+@pytest.mark.parametrize(
+    ("system_tokens", "user_tokens"), [(480, 10), pytest.param(20_000, 2000, marks=pytest.mark.lengthy)]
+)
 def test_shared_system_text_and_tools_hit_on_their_second_use(lean, system_tokens, user_tokens):
     system = say("system", text_of(lean, system_tokens, f"{system_tokens} rules"))
     tools = [{"type": "function", "function": {"name": f"tool{system_tokens}", "description": "Adds."}}]

@@ -59,6 +59,7 @@ def test_each_workload_reports_its_median_run(models):
     assert results[2]["tokens"] == 100
 
 
+@pytest.mark.lengthy
 def test_a_shape_may_name_a_format_and_the_limit_then_counts_what_a_file_holds():
     done = bench(
         "0.8B:q4_k", "--decode", "1x1", "--runs", 1, "--output-len", 2, "--max-num-batched-tokens", 8, "--json"
@@ -129,6 +130,7 @@ def test_a_wrong_argument_is_named(arguments, cause):
     assert cause in done.stderr
 
 
+@pytest.mark.lengthy
 def test_the_serving_script_runs_every_section():
     command = [sys.executable, ROOT / "scripts" / "measure_serving.py", "--rehearse", "--binary", BINARY]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=False)
@@ -137,6 +139,7 @@ def test_the_serving_script_runs_every_section():
         assert figure in done.stdout
 
 
+@pytest.mark.lengthy
 def test_drafts_are_timed_only_when_asked_for(models):
     assert models[0]["results"][0]["mean_drafts"] == 0
     flags = (TEST_MODEL, "--decode", "2x30", "--output-len", 40, "--speculative-config", '{"adaptive": false}')

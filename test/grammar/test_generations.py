@@ -48,6 +48,7 @@ def json_schema(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
+@pytest.mark.lengthy
 def test_five_hundred_generations_validate(daemon):
     cases = [(name, 100 * index + seed) for index, name in enumerate(EXAMPLES) for seed in range(SEEDS)]
     assert len(cases) == 500

@@ -53,6 +53,7 @@ def test_batching_and_chunking_change_nothing(seeded_model, uncached):
 
 
 @pytest.mark.parametrize(("scenario", "blocks", "host_gibibytes"), [(around_edges, 2000, 0), (from_the_host, 32, 0.25)])
+@pytest.mark.lengthy
 def test_a_hit_is_identical_to_a_cold_run(seeded_model, uncached, scenario, blocks, host_gibibytes):
     with Daemon(seeded_model, *FP8, *cache_flags("cpu", blocks, host_gibibytes)) as daemon:
         runs = scenario(daemon)

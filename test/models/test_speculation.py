@@ -126,6 +126,7 @@ def test_on_the_cpu_no_limit_changes_a_bit_up_to_the_end_of_the_context(seeded_f
         assert (daemon.metric("vllm:num_preemptions_total") > 0) == (limit == "few pages")
 
 
+@pytest.mark.lengthy
 def test_streams_recall_their_own_codes_at_full_depth(device):
     with Daemon(TEST_MODEL, *speculation({"adaptive": False}), "--max-num-seqs", 8, device=device) as daemon:
         check_every_stream_recalls_its_code(daemon)

@@ -139,11 +139,13 @@ def test_a_word_whose_end_decides_all_its_tokens_equals_the_reference(tmp_path):
     assert_equal_to_reference(write_definition(tmp_path, definition), [word, word[:-1]])
 
 
+@pytest.mark.lengthy
 def test_white_space_as_long_as_the_largest_body_is_split():
     text = " " * (16 << 20)
     assert encode(TEST_MODEL, [text])[0][1] == text
 
 
+@pytest.mark.lengthy
 def test_every_character_equals_the_reference(published):
     """Letters newer than Unicode 14 depend on the age of PCRE2. Ideographs and private use are sampled."""
     database = unicodedata if int(unicodedata.unidata_version.split(".")[0]) <= 14 else unicodedata.ucd_3_2_0

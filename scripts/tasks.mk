@@ -17,7 +17,7 @@
 # PYTHON=... names an interpreter that already has the requirements, instead of the environments made here.
 
 TASKS := run deb toolkit test test-gpu test-real test-ops test-packages test-soak fuzz lint format oracle
-.PHONY: $(TASKS) test-programs gpu-test-programs gpu-test-setup
+.PHONY: $(TASKS) test-programs gpu-test-programs gpu-test-setup soak-programs
 
 # A task installs and then builds, so tasks run in turn and each builds in a parallel make of its own.
 ifneq ($(filter $(TASKS),$(MAKECMDGOALS)),)
@@ -45,7 +45,7 @@ C_FILES = $(shell find server engine kernels test -name '*.[ch]' -o -name '*.cu'
 TYPED_PYTHON = $(shell find scripts test -name '*.py' ! -name 'test_*.py' ! -name conftest.py)
 
 # A task's groups of packages are installed at once, so that a user without root has one command to pass on.
-run test-real test-soak: NEEDS := build
+run test-real test-soak soak-programs: NEEDS := build
 deb: NEEDS := build deb
 test gpu-test-setup: NEEDS := build test
 test-ops: NEEDS := build ops
@@ -119,17 +119,21 @@ test-packages: $(ENVIRONMENT)
 
 # Instrumented kernels would be too slow to put the server under any load. TSan does not understand OpenMP's threads.
 $(BUILD)/kernels/cpu/%.o: override CFLAGS += $(CPU_KERNEL_CFLAGS)
-define soak_under
+define build_under
 	@$(MAKE) $(PARALLEL) BUILD=$(BUILD)/$(1) CFLAGS='-O1 -g1 -fsanitize=$(2)' CPU_KERNEL_CFLAGS='-O2 -fno-sanitize=all' \
 		$(BUILD)/$(1)/deltad $(BUILD)/$(1)/faulty
-	DELTAD_BINARY=$(BUILD)/$(1)/deltad OMP_NUM_THREADS=1 UBSAN_OPTIONS=halt_on_error=1 \
-		$(PYTHON) -m pytest test/ops/test_soak.py $(ARGS)
 endef
 
-test-soak: $(ENVIRONMENT)
+soak-programs:
 	@$(INSTALL_NEEDS)
-	$(call soak_under,sanitised,address -fsanitize=undefined)
-	$(call soak_under,threads,thread)
+	$(call build_under,sanitised,address -fsanitize=undefined)
+	$(call build_under,threads,thread)
+
+test-soak: $(ENVIRONMENT) soak-programs
+	for build in sanitised threads; do \
+		DELTAD_BINARY=$(BUILD)/$$build/deltad OMP_NUM_THREADS=1 UBSAN_OPTIONS=halt_on_error=1 \
+			$(PYTHON) -m pytest test/ops/test_soak.py $(ARGS) || exit; \
+	done
 
 FUZZ_CC ?= clang-14
 # Warnings are left to the other builds.

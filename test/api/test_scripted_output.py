@@ -8,6 +8,8 @@ from api_helpers import CHAT, NO_THINKING, SCRIPTED, SMALL_CACHE, script, stream
 from apis import Chat, Messages, Reply, Responses, user
 from harness import TEST_MODEL, Daemon
 
+pytestmark = pytest.mark.sweep
+
 PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}}
 EDIT = {"name": "edit", "parameters": {"type": "object", "properties": PROPERTIES}}
 

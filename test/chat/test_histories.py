@@ -9,6 +9,8 @@ from tokenizers import Tokenizer
 from harness import TEST_MODEL
 from rendering import ours
 
+pytestmark = pytest.mark.sweep
+
 TOKENIZER = Tokenizer.from_file(str(TEST_MODEL / "tokenizer.json"))
 MARKUP = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<think>", "</think>", "<tool_call>", "</tool_response>"]
 SCHEMA = {"type": "object", "properties": {"z": {"type": "string"}, "a": {"type": "number"}}}

@@ -8,6 +8,8 @@ import pytest
 
 from rendering import Outcome, ours, reference
 
+pytestmark = pytest.mark.sweep
+
 VARIABLES = {
     "word": "Héllo Wörld",
     "padded": "\u3000\x1c a\tb \u200b\xa0\n",

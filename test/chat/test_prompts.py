@@ -9,6 +9,8 @@ import pytest
 from harness import TEST_MODEL
 from rendering import Outcome, ours, reference
 
+pytestmark = pytest.mark.sweep
+
 TEXTS = [
     *["", " ", "Hello there", "\n\n padded\t\n", "\u3000\x1f\x85wide\xa0\u2028", "\u200bzero width\ufeff"],
     *["今天天气很好", "é e\u0301 👩\u200d👧 مرحبا", "a\0b\x7f\x1b", 'say "hi" & <b>it\'s</b> \\n', "a\r\nb"],

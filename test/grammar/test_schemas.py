@@ -14,6 +14,8 @@ import pytest
 from grammars import CALL_ENDINGS, pieces, tool, validate
 from schemas import BOOLEAN, EXAMPLES, INTEGER, NULL, NUMBER, STRING, array, record, string
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_is_allowed_in_each_usual_layout(driver, name):

@@ -18,6 +18,8 @@ from quantised import FLASH_RECIPES, draw_flash_tensors, widen_tensors, write_qu
 from runs import all_at_once, chosen, complete
 from seeded import FLASH_MODEL, MODELS, TOLERANCE, load_expected, random_tokens
 
+pytestmark = pytest.mark.sweep
+
 SHAPE, LAYOUT = MODELS[FLASH_MODEL]
 OTHER_SIZES = "flash_next_other_sizes"
 NO_CACHE = "--no-enable-prefix-caching"

@@ -22,6 +22,8 @@ from recall import check_every_stream_recalls_its_code, recall_messages
 from runs import TOP_LOGPROBS, all_at_once, chosen, complete, rms_difference
 from seeded import MODELS, TOLERANCE, load_expected, random_tokens
 
+pytestmark = pytest.mark.sweep
+
 FLAGS = ("--max-num-batched-tokens", 96, "--max-num-seqs", 4)
 CHATS = [[user("What is 7 + 8?")], [user("Repeat:\nhello 世界 🚀 café")], recall_messages("583019", 2)]
 ANSWERS = ["The answer is 15.", "hello 世界 🚀 café", "Your code is 583019."]

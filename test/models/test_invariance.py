@@ -7,6 +7,8 @@ from hits import SCENARIOS, again, cache_flags
 from runs import TOP_LOGPROBS, all_at_once, complete
 from seeded import DEFAULT_MODEL, TOLERANCE, edge_lengths, load_expected, random_tokens
 
+pytestmark = pytest.mark.sweep
+
 CHUNK_TOKENS = 128
 LONG_LIST = {
     "type": "json_schema",

@@ -31,6 +31,8 @@ from quantised import (
 from runs import chosen, complete, rms_difference
 from seeded import TOLERANCE, load_expected
 
+pytestmark = pytest.mark.sweep
+
 FLAGS = ("--max-num-batched-tokens", 96, "--max-num-seqs", 2)
 VICTIM = "model.language_model.layers.2.mlp.down_proj."
 

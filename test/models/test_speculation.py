@@ -16,6 +16,8 @@ from recall import check_every_stream_recalls_its_code
 from runs import all_at_once, complete
 from seeded import DEFAULT_MODEL, EXPERTS_MODEL, random_tokens
 
+pytestmark = pytest.mark.sweep
+
 TEXT = "the lazy cat jumps over 42 red stone"
 WAYS = {
     "mtp": ({"method": "mtp"}, 1),

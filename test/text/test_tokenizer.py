@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 from harness import BINARY, MODEL_DATA, PATIENCE_SECONDS, ROOT, TEST_MODEL
 
+pytestmark = pytest.mark.sweep
+
 ENCODE = BINARY.parent / "test" / "text" / "encode"
 PUBLISHED_BASE_TOKENS = 248044
 WHITESPACE = "\t\n\v\f\r \x1c\x1f\x85\xa0\u1680\u180e\u2003\u200b\u2028\u2029\u202f\u205f\u3000\ufeff"

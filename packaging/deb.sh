@@ -46,9 +46,10 @@ stage() {
 }
 
 # Of the program alone: a distribution's cuBLAS may depend on its driver, so the package only suggests one.
+# The installed program will not see this shell's LD_LIBRARY_PATH, where conda has copies that belong to no package.
 dependencies() {
     touch "$work/debian/control"
-    (cd "$work" && dpkg-shlibdeps -O "$home/deltad" 2>"$work/log") | sed 's/^shlibs:Depends=//' ||
+    env -C "$work" -u LD_LIBRARY_PATH dpkg-shlibdeps -O "$home/deltad" 2>"$work/log" | sed 's/^shlibs:Depends=//' ||
         { cat "$work/log" >&2 && return 1; }
 }
 

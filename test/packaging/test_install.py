@@ -205,6 +205,15 @@ def test_the_package_says_where_cublas_comes_from_and_needs_nothing_of_nvidia_s(
     check_it_chats(public / "usr/bin/deltad", public)
 
 
+@pytest.mark.skipif(not shutil.which("dpkg-deb"), reason="needs dpkg")
+def test_a_private_copy_of_a_library_on_the_path_leaves_the_package_s_needs_alone(build, tmp_path):
+    private = tmp_path / "conda"
+    private.mkdir()
+    shutil.copy(re.search(r"=> (\S+/libcjson\S+)", run("ldd", BINARY))[1], private)
+    package = run(ROOT / "packaging/deb.sh", build, LD_LIBRARY_PATH=str(private)).strip()
+    assert "libcjson1" in run("dpkg-deb", "--field", package, "Depends")
+
+
 def flags_of(command):
     return re.findall(r"(?m)^  (--[\w-]+)", run_deltad(*command.split(), "--help").stdout)
 

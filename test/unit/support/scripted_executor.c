@@ -1,6 +1,5 @@
 #include "test/unit/support/scripted_executor.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -10,139 +9,7 @@
 #include "engine/base/memory.h"
 #include "engine/parallel/step_check.h"
 #include "kernels/speculation.h"
-
-#define require(condition) ((condition) ? (void)0 : broken_contract(#condition))
-
-/* All that the model knows of a prefix. */
-struct context {
-    uint64_t state;     /* as a recurrent state: a hash of the tokens in order */
-    uint64_t attention; /* as attention: a sum over every row's entry in the pages */
-    bool bad;
-};
-
-struct slot {
-    struct cursor cursor;
-    struct context context;            /* after the last row */
-    struct context past[2 * LOG_RING]; /* by the count of rows before */
-    int reached;                       /* the most rows that it has had, some of which may have been taken back */
-    bool has_drawn;
-    int32_t *pages;
-    int32_t history[SCRIPT_VOCAB];
-    int last_step; /* that named it */
-};
-
-struct block {
-    uint64_t rows[PAGE_TOKENS];
-    int last_step;
-};
-
-struct pending_step {
-    const struct step *step;
-    uint64_t checksum;
-    int32_t *row_tokens; /* of the decodes or verifies */
-    int32_t *tokens, *runs;
-    struct token_score *scores, *prompt_scores;
-    int32_t *faults;
-};
-
-/* A transfer ruins its target when it starts, and reads its source only when it ends. */
-struct pending_transfer {
-    struct block *to;
-    const struct block *from;
-    uint64_t batch;
-};
-
-struct script_device {
-    struct step_checker *checker; /* as on another rank, which must take every step that the scheduler plans */
-    struct slot *slots;
-    struct block *blocks, *host_blocks;
-    struct pending_step pending[STEPS_IN_FLIGHT];
-    const struct step *unfinished;
-
-    struct pending_transfer *transfers;
-    size_t transfer_count, transfer_capacity;
-    uint64_t batches_started, batches_done;
-    int polls;
-};
-
-/* The rows of each of a snapshot's state blocks. */
-enum { SAVED_STATE, SAVED_BAD, SAVED_POSITION, SAVED_INDEX };
-
-_Noreturn static void broken_contract(const char *condition)
-{
-    fprintf(stderr, "a step broke the executor's contract: %s\n", condition);
-    abort();
-}
-
-static void context_add(struct context *context, int32_t token)
-{
-    context->state = noise_bits(context->state, token);
-    context->attention += context->state;
-    context->bad |= token == SCRIPT_BAD_TOKEN;
-}
-
-/* The logits fall from the favourite's on, round the vocabulary. */
-static int32_t tilted_draw(int32_t favourite, const float *tilts)
-{
-    int32_t winner = NO_TOKEN;
-    float lead = -INFINITY;
-    for (int distance = 0; distance < SCRIPT_BAD_TOKEN; distance++) {
-        int32_t token = (favourite + distance) % SCRIPT_BAD_TOKEN;
-        float logit = tilts[token] - (float)distance / 8;
-        winner = logit > lead ? token : winner;
-        lead = fmaxf(lead, logit);
-    }
-    return winner;
-}
-
-static int32_t context_draw(const struct context *context, int position, const struct sampling *sampling,
-                            const int32_t *history, const float *tilts)
-{
-    uint64_t hash = noise_bits(context->state ^ noise_bits(sampling->seed, position), context->attention);
-    if (sampling_has_penalties(sampling))
-        for (int token = 0; token < SCRIPT_VOCAB; token++)
-            hash = noise_bits(hash, history[token]);
-    int32_t favourite = (int32_t)(hash % SCRIPT_BAD_TOKEN);
-    return context->bad ? NO_TOKEN : tilts ? tilted_draw(favourite, tilts) : favourite;
-}
-
-static struct token_score context_score(const struct context *context, int32_t token)
-{
-    uint64_t hash = noise_bits(context->state ^ noise_mix(context->attention), token);
-    struct token_score score = {
-        .logprob = context->bad ? NAN : -noise_uniform(hash, 0),
-        .rank = 1 + (int32_t)(hash % SCRIPT_VOCAB),
-    };
-    for (int i = 0; i < MAX_TOP_LOGPROBS; i++) {
-        score.top_tokens[i] = (int32_t)((hash + i) % SCRIPT_VOCAB);
-        score.top_logprobs[i] = score.logprob - (float)i;
-    }
-    return score;
-}
-
-static struct context context_of(const int32_t *tokens, int length)
-{
-    struct context context = {0};
-    for (int i = 0; i < length; i++)
-        context_add(&context, tokens[i]);
-    return context;
-}
-
-int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling,
-                             const float *tilts)
-{
-    int32_t history[SCRIPT_VOCAB] = {0};
-    for (int i = 0; i < length; i++)
-        history[tokens[i]] = i < prompt_len ? HISTORY_IN_PROMPT : history[tokens[i]] + 1;
-    struct context context = context_of(tokens, length);
-    return context_draw(&context, length, sampling, history, tilts);
-}
-
-struct token_score script_expected_score(const int32_t *tokens, int length, int32_t token)
-{
-    struct context context = context_of(tokens, length);
-    return context_score(&context, token);
-}
+#include "test/unit/support/scripted_device.h"
 
 static uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t count)
 {
@@ -207,129 +74,6 @@ static uint64_t *page_row(struct script *script, const struct slot *slot, int po
     return &block->rows[position % PAGE_TOKENS];
 }
 
-/* A block that is about to start a new life. */
-static struct block *fresh_block(struct script *script, int32_t index)
-{
-    require(0 <= index && index < script->executor.blocks);
-    struct block *block = &script->device->blocks[index];
-    require(block->last_step <= script->collected);
-    block->last_step = script->enqueued;
-    return block;
-}
-
-static void copy_rows(struct block *to, const struct block *from)
-{
-    memcpy(to->rows, from->rows, sizeof to->rows);
-}
-
-static void write_snapshot(struct script *script, const struct pending_step *pending, int index, struct context context)
-{
-    const struct snapshot_copy *copy = &step_copies(pending->step)[index];
-    const int32_t *blocks = step_snapshot_blocks(pending->step, index);
-    int last = pending->step->limits.snapshot_blocks - 1;
-    for (int i = 0; i < last; i++) {
-        uint64_t *rows = fresh_block(script, blocks[i])->rows;
-        rows[SAVED_STATE] = context.state;
-        rows[SAVED_BAD] = context.bad;
-        rows[SAVED_POSITION] = copy->position;
-        rows[SAVED_INDEX] = i;
-    }
-    require((copy->page == NO_BLOCK) == (copy->position % PAGE_TOKENS == 0));
-    if (copy->page != NO_BLOCK)
-        copy_rows(fresh_block(script, blocks[last]), &script->device->blocks[copy->page]);
-    pending->faults[index] = context.bad;
-    script->copies[copy->kind]++;
-}
-
-static struct context *context_at(struct slot *slot, int length)
-{
-    return &slot->past[length % (2 * LOG_RING)];
-}
-
-/* Only what is still in the log can be undone, and only as far back as the conv window reaches. */
-static void save(struct script *script, const struct pending_step *pending, int index)
-{
-    const struct snapshot_copy *copy = &step_copies(pending->step)[index];
-    struct slot *slot = &script->device->slots[copy->slot];
-    require(slot->reached - copy->position + CONV_WIDTH - 1 <= CONV_RING);
-    require(copy->drawn == slot->has_drawn);
-    require(slot->cursor.folded <= copy->position && copy->position <= slot->cursor.length);
-    write_snapshot(script, pending, index,
-                   copy->position == slot->cursor.length ? slot->context : *context_at(slot, copy->position));
-}
-
-static void restore(struct script *script, const struct step *step, int index)
-{
-    const struct snapshot_copy *copy = &step_copies(step)[index];
-    const int32_t *blocks = step_snapshot_blocks(step, index);
-    struct slot *slot = &script->device->slots[copy->slot];
-    int last = step->limits.snapshot_blocks - 1;
-    require(slot->last_step <= script->collected);
-    slot->context = (struct context){.state = script->device->blocks[blocks[0]].rows[SAVED_STATE]};
-    for (int i = 0; i < last; i++) {
-        const uint64_t *rows = script->device->blocks[blocks[i]].rows;
-        require(rows[SAVED_STATE] == slot->context.state && !rows[SAVED_BAD]);
-        require(rows[SAVED_POSITION] == (uint64_t)copy->position && rows[SAVED_INDEX] == (uint64_t)i);
-    }
-    if (copy->page != NO_BLOCK)
-        copy_rows(fresh_block(script, copy->page), &script->device->blocks[blocks[last]]);
-    slot->cursor.length = slot->cursor.folded = slot->reached = copy->position;
-    slot->has_drawn = false;
-    script->copies[COPY_RESTORE]++;
-}
-
-static void start_transfers(struct script *script, const struct step *step)
-{
-    struct script_device *device = script->device;
-    device->batches_started += step->transfer_count > 0;
-    device->transfers = memory_grow(device->transfers, &device->transfer_capacity,
-                                    device->transfer_count + step->transfer_count, sizeof *device->transfers);
-    for (int i = 0; i < step->transfer_count; i++) {
-        const struct block_transfer *transfer = &step_transfers(step)[i];
-        require(0 <= transfer->host_block && transfer->host_block < script->executor.host_blocks);
-        struct block *host = &device->host_blocks[transfer->host_block];
-        struct block *to = transfer->to_host ? host : &device->blocks[transfer->block];
-        require(to->last_step <= script->collected);
-        memset(to->rows, 0xff, sizeof to->rows);
-        device->transfers[device->transfer_count++] = (struct pending_transfer){
-            to, transfer->to_host ? &device->blocks[transfer->block] : host, device->batches_started};
-        *(transfer->to_host ? &script->blocks_to_host : &script->blocks_from_host) += 1;
-    }
-}
-
-static bool script_poll_transfers(struct executor *executor, uint64_t *done, struct error *err)
-{
-    (void)err;
-    struct script *script = (struct script *)executor;
-    struct script_device *device = script->device;
-    while (device->transfer_count && ++device->polls > script->transfer_polls) {
-        size_t finished = 0;
-        device->polls = 0;
-        device->batches_done++;
-        for (; finished < device->transfer_count && device->transfers[finished].batch == device->batches_done;
-             finished++)
-            copy_rows(device->transfers[finished].to, device->transfers[finished].from);
-        device->transfer_count -= finished;
-        memmove(device->transfers, device->transfers + finished, device->transfer_count * sizeof *device->transfers);
-    }
-    *done = device->batches_done;
-    return true;
-}
-
-static void run_copies(struct script *script, const struct pending_step *pending)
-{
-    const struct step *step = pending->step;
-    const struct snapshot_copy *copies = step_copies(step);
-    memset(pending->faults, 0, step->copy_count * sizeof *pending->faults);
-    for (int i = 0; i < step->copy_count; i++)
-        if (copies[i].kind == COPY_SAVE)
-            save(script, pending, i);
-    start_transfers(script, step);
-    for (int i = 0; i < step->copy_count; i++)
-        if (copies[i].kind == COPY_RESTORE)
-            restore(script, step, i);
-}
-
 /* The slot's next capture from `index` on, or the count of copies. */
 static int next_capture(const struct step *step, int slot, int index)
 {
@@ -342,7 +86,7 @@ static int next_capture(const struct step *step, int slot, int index)
 static void run_row(struct script *script, struct slot *slot, int32_t token)
 {
     if (slot->cursor.length % PAGE_TOKENS == 0 && slot->cursor.length == slot->reached)
-        fresh_block(script, slot->pages[slot->cursor.length / PAGE_TOKENS]);
+        script_fresh_block(script, slot->pages[slot->cursor.length / PAGE_TOKENS]);
     *context_at(slot, slot->cursor.length) = slot->context;
     context_add(&slot->context, token);
     *page_row(script, slot, slot->cursor.length++) = slot->context.state;
@@ -419,7 +163,7 @@ static void run_rows(struct script *script, struct pending_step *pending)
         for (int row = segment->first_row; row < segment->first_row + segment->rows; row++) {
             run_row(script, slot, step_tokens(step)[row]);
             if (capture < step->copy_count && step_copies(step)[capture].position == slot->cursor.length) {
-                write_snapshot(script, pending, capture, slot->context);
+                script_write_snapshot(script, pending, capture, slot->context);
                 capture = next_capture(step, segment->slot, capture + 1);
             }
             if (query < step->prompt_query_count && queries[query].row == row) {
@@ -454,7 +198,7 @@ static void script_forward(struct executor *executor, const struct step *step)
     script->device->unfinished = pending->step = step;
     pending->checksum = step_checksum(step);
     apply_updates(script, step);
-    run_copies(script, pending);
+    script_run_copies(script, pending);
     run_rows(script, pending);
 }
 
@@ -623,11 +367,6 @@ struct script *script_new(struct script_options options)
     script->device = device_new(&script->executor);
     script->device->checker = step_checker_new(&script->executor);
     return script;
-}
-
-bool script_transferring(const struct script *script)
-{
-    return script->device->transfer_count > 0;
 }
 
 void script_corrupt(struct script *script, int slot)

@@ -4,11 +4,7 @@
 #pragma once
 
 #include "engine/model/executor.h"
-
-enum {
-    SCRIPT_VOCAB = 97,
-    SCRIPT_BAD_TOKEN = SCRIPT_VOCAB - 1, /* never drawn; the logits are NaN from its row on */
-};
+#include "test/unit/support/scripted_model.h"
 
 /* A zero takes a roomy default. */
 struct script_options {
@@ -52,9 +48,3 @@ void script_free(struct script *script);
 bool script_transferring(const struct script *script);
 /* Puts a NaN into a slot's state. */
 void script_corrupt(struct script *script, int slot);
-
-/* What the executor answers, worked out from the tokens alone. `tilts` are added to the logits, unless it is NULL. */
-int32_t script_expected_draw(const int32_t *tokens, int prompt_len, int length, const struct sampling *sampling,
-                             const float *tilts);
-/* Of `token` after the first `length` of `tokens`. */
-struct token_score script_expected_score(const int32_t *tokens, int length, int32_t token);

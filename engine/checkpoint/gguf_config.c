@@ -171,10 +171,23 @@ static const struct architecture *find_architecture(const struct gguf *gguf, str
     return NULL;
 }
 
+/* Such a file has ordinary names, shapes and types, so only its keys show that it would run as noise. */
+static bool check_not_rotated(const struct gguf *gguf, struct error *err)
+{
+    const char *start = "prism.hadamard.";
+    const cJSON *value = NULL;
+    cJSON_ArrayForEach(value, gguf->metadata) {
+        if (strncmp(value->string, start, strlen(start)) == 0)
+            return error_set(err, ERROR_UNSUPPORTED, "%s says that the weights are rotated, which is not supported",
+                             value->string);
+    }
+    return true;
+}
+
 bool gguf_make_config(cJSON *config, const struct gguf *gguf, struct error *err)
 {
     const struct architecture *architecture = find_architecture(gguf, err);
-    if (!architecture)
+    if (!architecture || !check_not_rotated(gguf, err))
         return false;
     if (cJSON_IsFalse(model_value(gguf, "ssm.v_head_reordered")))
         return error_set(err, ERROR_UNSUPPORTED,

@@ -210,15 +210,23 @@ static bool locate(struct tensor *tensor, const struct tensor_file *file, struct
             !__builtin_mul_overflow(tensor->bytes, tensor->shape.sizes[i] / (i == last ? block : 1), &tensor->bytes);
     if (!sound)
         return error_set(err, ERROR_INVALID, "tensor %s has a shape that its type cannot have", tensor->name);
-    if (__builtin_add_overflow(tensor->offset, file->data_offset, &tensor->offset) || tensor->offset > file->bytes ||
-        tensor->bytes > file->bytes - tensor->offset)
-        return error_set(err, ERROR_INVALID, "tensor %s: the file is cut off at byte %zu; download it again",
-                         tensor->name, file->bytes);
+    if (__builtin_add_overflow(tensor->offset, file->data_offset, &tensor->offset))
+        tensor->offset = SIZE_MAX;
+    return true;
+}
+
+static bool check_within(const struct tensor *tensors, size_t count, size_t end, struct error *err)
+{
+    for (const struct tensor *tensor = tensors; tensor < tensors + count; tensor++)
+        if (tensor->offset > end || tensor->bytes > end - tensor->offset)
+            return error_set(err, ERROR_INVALID, "tensor %s: the file is cut off at byte %zu; download it again",
+                             tensor->name, end);
     return true;
 }
 
 /* Some forks of llama.cpp give Q2_0's number to other layouts. A file's first such tensor shows that by the room that
- * it has, up to the next tensor or the file's end. */
+ * it has, up to the next tensor or the file's end. This comes before check_within(), to which a smaller layout looks
+ * like a file that is cut off. */
 static bool check_q2_0(const struct tensor *tensors, size_t count, size_t end, size_t alignment, struct error *err)
 {
     const struct tensor *tensor = tensors;
@@ -226,10 +234,13 @@ static bool check_q2_0(const struct tensor *tensors, size_t count, size_t end, s
         tensor++;
     if (tensor == tensors + count)
         return true;
+    size_t next = SIZE_MAX;
     for (size_t i = 0; i < count; i++)
         if (tensors[i].offset > tensor->offset)
-            end = MIN(end, tensors[i].offset);
-    size_t room = end - tensor->offset;
+            next = MIN(next, tensors[i].offset);
+    if (next == SIZE_MAX && !check_within(tensor, 1, end, err))
+        return false;
+    size_t room = (next == SIZE_MAX ? end : next) - tensor->offset;
     return (room >= tensor->bytes && room - tensor->bytes < alignment) ||
            error_set(err, ERROR_UNSUPPORTED,
                      "tensor %s has %zu bytes, and llama.cpp's Q2_0 would have %zu; a fork's layout is not supported",
@@ -262,6 +273,7 @@ static bool read_header(struct reader *reader, struct tensors *tensors, cJSON **
             return false;
     size_t added = tensors->tensor_count - first;
     return !added || (check_q2_0(&tensors->tensors[first], added, reader->file->bytes, alignment, reader->err) &&
+                      check_within(&tensors->tensors[first], added, reader->file->bytes, reader->err) &&
                       tensors_check_apart(tensors, first, reader->err));
 }
 

@@ -128,11 +128,32 @@ def test_a_forks_layout_of_q2_0_is_refused(files, narrowest, monkeypatch, block_
     blocks = np.zeros((768, 256 // block_values * block_bytes), np.uint8)
 
     def encode(name, values):
-        return ("Q2_0", blocks) if name == "blk.0.ffn_up.weight" else ("F32", values)
+        return ("Q2_0", blocks) if name.endswith("ffn_up.weight") else ("F32", values)
+
+    def end_with_one(writer):
+        """In a smaller layout, it seems to be cut off."""
+        writer.tensors[0]["blk.3.ffn_up.weight"] = writer.tensors[0].pop("blk.3.ffn_up.weight")
 
     monkeypatch.setitem(files.gguf.GGML_QUANT_SIZES, files.TYPES["Q2_0"], (block_values, block_bytes))
-    message = refusal(files.write_gguf(narrowest / "model.gguf", narrowest, encode))
+    message = refusal(files.write_gguf(narrowest / "model.gguf", narrowest, encode, change=end_with_one))
     assert f"blk.0.ffn_up.weight has {blocks.size} bytes, and llama.cpp's Q2_0 would" in message
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_cut_through_q2_0_is_not_taken_for_a_forks_layout(files, narrowest, is_last):
+    name = "blk.0.ffn_up.weight"
+    blocks = files.random_blocks("Q2_0", name, (768, 256))
+
+    def encode(other, values):
+        return ("Q2_0", blocks) if other == name else ("F32", values)
+
+    def move(writer):
+        if is_last:
+            writer.tensors[0][name] = writer.tensors[0].pop(name)
+
+    path = files.write_gguf(narrowest / "model.gguf", narrowest, encode, change=move)
+    os.truncate(path, path.read_bytes().index(blocks.tobytes()) + blocks.size // 2)
+    assert f"model.gguf: tensor {name}: the file is cut off" in refusal(path)
 
 
 @pytest.mark.parametrize("type_name", ["BF16", "Q8_0"])

@@ -195,6 +195,8 @@ bool gguf_make_config(cJSON *config, const struct gguf *gguf, struct error *err)
     const struct tensor *embedding = tensors_find(gguf->tensors, "token_embd.weight");
     if (!embedding)
         return error_set(err, ERROR_INVALID, "tensor token_embd.weight is missing");
+    if (!cJSON_IsNumber(model_value(gguf, "rope.dimension_count")))
+        return error_set(err, ERROR_INVALID, "rope.dimension_count is missing or not a number");
 
     cJSON_AddStringToObject(config, "model_type", architecture->model_type);
     cJSON_AddItemToObject(config, "vocab_size", json_new_integer(embedding->shape.sizes[0]));

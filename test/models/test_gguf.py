@@ -270,6 +270,7 @@ CHANGES = {
     "is 3, but blk.3 is a further layer": lambda writer: (drop_tensors(writer, "blk.4."), writer.add_block_count(4)),
     "RoPE scaling 'yarn'": lambda writer: writer.add_string("qwen35.rope.scaling.type", "yarn"),
     "prism.hadamard.version says that": lambda writer: writer.add_uint32("prism.hadamard.version", 1),
+    "rope.dimension_count is missing": lambda writer: writer.kv_data[0].pop("qwen35.rope.dimension_count"),
     "ssm.group_count is missing": lambda writer: writer.kv_data[0].pop("qwen35.ssm.group_count"),
     "tensor blk.1.ffn_up.scale is no part": lambda writer: writer.add_tensor("blk.1.ffn_up.scale", np.ones(1, "<f4")),
 }

@@ -14,7 +14,7 @@
 #include "kernels/cpu/format.h"
 #include "kernels/fp8.h"
 
-enum { CHUNK_ROWS = 1 << 14, MAX_READERS = 16 };
+enum { CHUNK_ROWS = 1 << 14, MAX_READERS = 16, E8M0_BIAS = 127 };
 
 static bool is_mapped(const struct found_table *found, const struct backend *backend)
 {
@@ -72,15 +72,33 @@ static bool read_rows(uint8_t *to, const struct found_table *found, struct span 
     return true;
 }
 
-static void seed_rows(uint8_t *to, const struct ngram_table *table, struct span rows)
+/* Any codes. The scale, and the minimum if there is one, are 1/128, which keeps every type's values within 1. */
+static void seed_blocks(uint8_t *to, const struct ngram_table *table, struct span rows)
 {
+    const int exponent = -7;
+    const uint16_t scale = f16_from_float(ldexpf(1, exponent)), scales[] = {scale, scale};
+    bool has_minimum = table->type == TABLE_Q4_1 || table->type == TABLE_Q5_1;
+    size_t bytes = rows.count * row_bytes(table), first = rows.first * row_bytes(table);
+    for (size_t i = 0; i < bytes; i++)
+        to[i] = (uint8_t)noise_bits(0, first + i);
+    for (size_t i = 0; i < bytes; i += table_bytes(table->type, TABLE_BLOCK_COLUMNS)) {
+        if (table->type == TABLE_MXFP4)
+            to[i] = (uint8_t)(E8M0_BIAS + exponent);
+        else
+            memcpy(to + i, scales, has_minimum ? sizeof scales : sizeof scale);
+    }
+}
+
+static void seed_values(uint8_t *to, const struct ngram_table *table, struct span rows)
+{
+    enum format format = table->type == TABLE_F32 ? FORMAT_F32 : table->type == TABLE_F16 ? FORMAT_F16 : FORMAT_BF16;
     struct noise_window window = noise_between(0, -1, 1);
     window.first = (uint64_t)rows.first * table->columns;
     for (size_t i = 0; i < (size_t)rows.count * table->columns; i++) {
         if (table->type == TABLE_FP8)
             to[i] = e4m3_from_float(noise_in_window(&window, i));
         else
-            format_store(to, FORMAT_BF16, i, noise_in_window(&window, i));
+            format_store(to, format, i, noise_in_window(&window, i));
     }
 }
 
@@ -94,7 +112,7 @@ static bool copy_rows(uint8_t *copy, const struct found_table *found, struct err
         uint8_t *to = copy + done * row_bytes(table);
         struct error cause;
         if (!found->tensors) {
-            seed_rows(to, table, rows);
+            (table_has_blocks(table->type) ? seed_blocks : seed_values)(to, table, rows);
         } else if (!read_rows(to, found, rows, &cause)) {
 #pragma omp critical
             {

@@ -200,8 +200,21 @@ static int32_t prime_from(int32_t number)
     return number;
 }
 
+/* Its type is the one that the GGUF file has, or else that the config calls for. */
+static bool choose_type(const struct search *search)
+{
+    const struct quantization *quantization = search->source->quantization;
+    char *module = string_format("%s" ROWS_MODULE, search->scope), *name = string_format("%s.weight", module);
+    const struct tensor *stored = quantization && quantization->gguf ? tensors_find(quantization->gguf, name) : NULL;
+    bool fp8 = quantization && quantization_expect(quantization, module).format == FORMAT_FP8;
+    search->found->table.type = fp8 ? TABLE_FP8 : TABLE_BF16;
+    free(module);
+    free(name);
+    return !stored || read_type(search, stored);
+}
+
 /* The heads' sizes are the primes from the config's on. */
-static void make_up(struct search *search)
+static bool make_up(struct search *search)
 {
     struct found_table *found = search->found;
     for (int i = 0; i < found->hash.longest; i++)
@@ -211,11 +224,7 @@ static void make_up(struct search *search)
         found->hash.offsets[head] = (int32_t)search->rows;
         search->rows += found->hash.sizes[head] = size = prime_from(size + 1);
     }
-    const struct quantization *quantization = search->source->quantization;
-    char *module = string_format("%s" ROWS_MODULE, search->scope);
-    bool fp8 = quantization && quantization_expect(quantization, module).format == FORMAT_FP8;
-    found->table.type = fp8 ? TABLE_FP8 : TABLE_BF16;
-    free(module);
+    return choose_type(search);
 }
 
 bool table_find(struct found_table *found, const struct weight_source *source, struct error *err)
@@ -227,9 +236,7 @@ bool table_find(struct found_table *found, const struct weight_source *source, s
     };
     struct search search = {found, source, .err = err};
     search.scope = string_format("%slayers.%d." TABLE_MODULE, layout_source_prefix(source), ngram->layer);
-    if (!source->files)
-        make_up(&search);
-    bool ok = !source->files || find_in_files(&search);
+    bool ok = source->files ? find_in_files(&search) : make_up(&search);
     free(search.scope);
 
     struct shard shard = source->shard;

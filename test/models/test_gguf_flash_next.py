@@ -1,12 +1,13 @@
 """qwen4_exp from GGUF files, well past its sparse budget. test_mtp_head.py has its draft head."""
 
 import os
+import re
 
 import numpy as np
 import pytest
 
 from checkpoints import Layout, Shape, write_checkpoint
-from gguf_files import write_gguf, write_twins
+from gguf_files import random_blocks, write_gguf, write_twins
 from groups import start_group
 from harness import Daemon, run_deltad
 from parts import Parts
@@ -97,6 +98,27 @@ def test_on_the_gpu_a_mix_is_within_twice_the_error_of_its_weights_in_bf16(tmp_p
 def test_a_table_is_read_as_the_gguf_package_decodes_it(small, type_name):
     quantised, decoded = write_twins(small, lambda name: type_name if name == TABLE else "F32")
     assert run_on(quantised) == run_on(decoded)
+
+
+@pytest.mark.parametrize("type_name", ["F32", "Q8_0", "Q5_1", "IQ4_NL", "MXFP4"])
+def test_a_seeded_table_has_the_type_of_the_file(tmp_path, type_name):
+    """Its size must show in the plan's hundredths of a GiB."""
+
+    def encode(name, values):
+        return (type_name, random_blocks(type_name, name, values.shape)) if name == TABLE else ("F32", values)
+
+    def planned(*flags):
+        return re.search(r"N-gram table .* GiB", run_deltad("plan", path, "--device", "cpu", *flags).stdout)[0]
+
+    write_small(tmp_path, 32, Parts(heads_per_ngram=2, ngram_width=640, head_rows=16000))
+    path = write_gguf(tmp_path / "model.gguf", tmp_path, "F32" if type_name == "F32" else encode)
+    assert planned("--load-format", "dummy") == planned()
+    with Daemon(path, *FLAGS, "--load-format", "dummy") as daemon:
+        alone = complete(daemon, PROMPT, 1, prompt_logprobs=1)
+    with start_group(path, 2, *FLAGS, "--load-format", "dummy") as two:
+        cut = complete(two.daemon, PROMPT, 1, prompt_logprobs=1)
+    scores = [chosen(run.prompt_scores, PROMPT[1:]) for run in (alone, cut)]
+    assert scores[0] == pytest.approx(scores[1], abs=TOLERANCE)
 
 
 def dropping(key):

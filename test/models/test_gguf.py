@@ -107,6 +107,32 @@ def test_a_type_decodes_exactly_as_in_the_gguf_package_however_it_is_cut(files, 
             assert np.array_equal(values, wanted[name]), (name, slice_columns)
 
 
+@pytest.mark.parametrize("type_name", ["Q2_0", *CODEBOOK_TYPES])
+def test_a_low_bit_type_is_exact_with_every_finite_scale_and_in_fused_experts(files, tmp_path, type_name):
+    shape = Shape(
+        hidden=256, ffn=256, query_heads=1, kv_heads=1, key_heads=2, value_heads=2, experts=32, chosen_experts=2
+    )
+    write_checkpoint(tmp_path, shape, Layout(mtp=False, fused_experts=True))
+    halves = np.arange(1 << 16, dtype="<u2").view("<f2")
+    scales, stored = halves[np.isfinite(halves)], {}
+
+    def encode(name, values):
+        stored[name] = files.random_blocks(type_name, name, values.shape)
+        if name.endswith("ffn_gate_up_exps.weight"):
+            blocks = stored[name].reshape(-1, files.gguf.GGML_QUANT_SIZES[files.TYPES[type_name]][1])
+            first = int(name.split(".")[1]) * len(blocks)
+            blocks[:, :2] = scales.take(range(first, first + len(blocks)), mode="wrap").view(np.uint8).reshape(-1, 2)
+        return type_name, stored[name]
+
+    loaded = loaded_tensors(files.write_gguf(tmp_path / "model.gguf", tmp_path, encode))
+    for layer in range(4):
+        names = [
+            f"model.layers.{layer}.mlp.experts.{i}.{half}_proj.weight" for i in range(32) for half in ("gate", "up")
+        ]
+        wanted = files.decode(type_name, stored[f"blk.{layer}.ffn_gate_up_exps.weight"])
+        assert np.array_equal(np.concatenate([loaded[name] for name in names]), wanted.ravel())
+
+
 def test_the_codebooks_are_what_their_script_prints():
     printed = subprocess.check_output([sys.executable, ROOT / "scripts" / "write_codebooks.py"], text=True)
     assert printed == (ROOT / "kernels" / "codebook_tables.h").read_text()
@@ -212,7 +238,7 @@ def test_seeded_weights_have_the_types_of_the_file(files, narrowest):
     )
 
 
-@pytest.mark.parametrize("type_name", ["Q4_0", "Q5_1", "Q4_K", "IQ2_XS", "IQ4_XS", "MXFP4"])
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q5_1", "Q4_K", "Q2_0", "IQ2_XS", "IQ3_XXS", "IQ4_XS", "MXFP4"])
 def test_a_scale_that_is_not_finite_is_refused(files, narrowest, type_name):
     def spoil(name, values):
         blocks = files.random_blocks(type_name, name, values.shape)

@@ -2,7 +2,8 @@
 # PREFIX and DESTDIR; see docs/installing.md. The other tasks are in scripts/tasks.mk.
 
 VERSION := 0.1.0
-BUILD ?= build
+# Not from the environment, where the name has other meanings, since `make clean` deletes it.
+BUILD := build
 CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
 PREFIX ?= /usr/local
@@ -55,6 +56,9 @@ $(UNIT_TESTS): %: %.o $(BUILD)/libsupport.a $(BUILD)/libdeltad.a
 	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LDLIBS) -lcriterion
 
 # These add to KERNEL_TESTS and GPU_TESTS (Criterion programs) and TEST_DRIVERS (programs that pytest runs).
+KERNEL_TESTS :=
+GPU_TESTS :=
+TEST_DRIVERS :=
 -include $(wildcard test/*/tests.mk)
 include scripts/tasks.mk
 

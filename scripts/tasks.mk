@@ -23,11 +23,14 @@ TASKS := run deb toolkit test test-gpu test-real test-ops test-packages test-soa
 ifneq ($(filter $(TASKS),$(MAKECMDGOALS)),)
 .NOTPARALLEL:
 endif
-PARALLEL = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+PARALLEL = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc))
 
 ifeq ($(origin PYTHON),command line)
 ORACLE_PYTHON := $(PYTHON)
 OPS_PYTHON := $(PYTHON)
+ENVIRONMENT :=
+ORACLE_ENVIRONMENT :=
+OPS_ENVIRONMENT :=
 else
 PYTHON := .venv/bin/python
 ORACLE_PYTHON := .venv-oracle/bin/python

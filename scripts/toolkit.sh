@@ -8,6 +8,7 @@
 #   toolkit.sh archs              print the architectures to build for
 #   toolkit.sh libraries NVCC     print the folder of that toolkit's libraries
 set -euo pipefail
+unset CDPATH # With it, cd prints, and may go elsewhere.
 cd "$(dirname "$0")/.."
 
 readonly least_release=12.4 least_arch=80

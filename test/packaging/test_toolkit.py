@@ -36,6 +36,7 @@ class Machine:
 
     def __init__(self, folder):
         self.folder, self.checkout = folder, folder / "checkout"
+        self.environment = {"PATH": f"{folder}/bin", "CUDA_HOME": f"{folder}/nowhere"}
         shutil.copytree(ROOT / "scripts", self.checkout / "scripts")
         for name in ("Makefile", "requirements-cuda.txt", "server", "engine", "kernels"):
             (self.checkout / name).symlink_to(ROOT / name)
@@ -67,7 +68,7 @@ class Machine:
         result = subprocess.run(
             ["make", "MAKE=echo make", *arguments],
             cwd=self.checkout,
-            env={"PATH": f"{self.folder}/bin", "CUDA_HOME": f"{self.folder}/nowhere"},
+            env=self.environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -75,8 +76,9 @@ class Machine:
         )
         return result.stdout
 
-    def variable(self, name, *arguments):
-        return self.make(f"--eval=show: ; @echo $({name})", "show", *arguments).strip()
+    def variable(self, names, *arguments):
+        values = " ".join(f"$({name})" for name in names.split())
+        return self.make(f"--eval=show: ; @echo {values}", "show", *arguments).strip()
 
 
 @pytest.fixture
@@ -218,3 +220,12 @@ def test_without_root_the_one_apt_line_is_printed(machine, sudo):
         installer.write_text(installer.read_text().replace("EUID", "1000"))
     [line] = [line.strip() for line in machine.make("run").splitlines() if "apt-get" in line]
     assert line == "apt-get update && apt-get install --no-install-recommends libyaml-dev g++ python3-venv"
+
+
+def test_variables_meant_for_other_programs_change_nothing(machine):
+    machine.add_nvcc("13.0")
+    show = ("NVCC BUILD PARALLEL ENVIRONMENT GPU_TESTS", "PYTHON=python3")
+    expected = machine.variable(*show)
+    machine.environment |= {"CDPATH": ".", "BUILD": "/src", "ENVIRONMENT": "production", "GPU_TESTS": "1"}
+    machine.environment["OMP_NUM_THREADS"] = "999"
+    assert machine.variable(*show) == expected

@@ -4,11 +4,13 @@
 VERSION := 0.1.0
 # Not from the environment, where the name has other meanings, since `make clean` deletes it.
 BUILD := build
-CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
 PREFIX ?= /usr/local
 PACKAGES := libmicrohttpd gnutls libcjson libpcre2-8 libutf8proc libcurl yaml-0.1
 
+include scripts/conda.mk
+
+CFLAGS ?= -O2 -g
 override CPPFLAGS += -I. -D_GNU_SOURCE
 # No contraction: the CPU back end's sums must not depend on what the compiler fuses.
 override CFLAGS += -std=c11 -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -ffp-contract=off -fopenmp -pthread

@@ -15,10 +15,13 @@ declare -A groups=(
     [lint]="clang-format-14 clang-tidy-14 libomp-14-dev shellcheck"
 )
 
+is_installed() {
+    [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]
+}
+
 # Another flavour of libcurl's headers conflicts with ours, and serves as well.
 is_present() {
-    [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]] ||
-        { [[ $1 == libcurl* ]] && pkg-config --exists libcurl 2>/dev/null; }
+    is_installed "$1" || { [[ $1 == libcurl* ]] && { is_installed libcurl4-gnutls-dev || is_installed libcurl4-nss-dev; }; }
 }
 
 if ! command -v apt-get >/dev/null; then

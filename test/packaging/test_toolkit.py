@@ -212,14 +212,16 @@ def test_without_root_the_one_apt_line_is_printed(machine, sudo):
     shutil.copy(ROOT / "scripts/install-packages.sh", machine.checkout / "scripts")
     machine.add_gpu()
     machine.script("bin/apt-get", "echo apt-get ran")
-    machine.script("bin/dpkg-query", "[[ $4 == @(g++|libyaml-dev|python3-venv) ]] || echo installed")
+    machine.script("bin/dpkg-query", "[[ $4 == @(g++|libcurl*|libyaml-dev|python3-venv) ]] || echo installed")
+    machine.script("bin/pkg-config", "true")  # As conda's would, it finds a libcurl.
     if sudo:
         machine.script("bin/sudo", sudo)
     if os.geteuid() == 0:
         installer = machine.checkout / "scripts/install-packages.sh"
         installer.write_text(installer.read_text().replace("EUID", "1000"))
     [line] = [line.strip() for line in machine.make("run").splitlines() if "apt-get" in line]
-    assert line == "apt-get update && apt-get install --no-install-recommends libyaml-dev g++ python3-venv"
+    missing = "libcurl4-openssl-dev libyaml-dev g++ python3-venv"
+    assert line == f"apt-get update && apt-get install --no-install-recommends {missing}"
 
 
 def test_variables_meant_for_other_programs_change_nothing(machine):
@@ -229,3 +231,18 @@ def test_variables_meant_for_other_programs_change_nothing(machine):
     machine.environment |= {"CDPATH": ".", "BUILD": "/src", "ENVIRONMENT": "production", "GPU_TESTS": "1"}
     machine.environment["OMP_NUM_THREADS"] = "999"
     assert machine.variable(*show) == expected
+
+
+@pytest.mark.skipif(not shutil.which("dpkg"), reason="needs the libraries from the system's packages")
+def test_conda_s_compiler_and_flags_are_set_aside_unless_they_are_asked_for(machine):
+    conda = machine.folder / "conda"
+    for name in ("bin/conda-cc", "bin/pkg-config", "conda-meta/history"):
+        machine.script(f"conda/{name}", "false")
+    expected = machine.variable("CFLAGS CPPFLAGS LDFLAGS")
+    machine.environment["PATH"] = f"{conda}/bin:{machine.folder}/bin"
+    machine.environment |= {"CC": "conda-cc", "LDFLAGS": f"-Wl,-rpath,{conda}/lib"}
+    machine.environment |= dict.fromkeys(("CFLAGS", "CPPFLAGS"), f"-isystem {conda}/include")
+    assert machine.variable("CFLAGS CPPFLAGS LDFLAGS") == expected
+    assert machine.variable("CC PKG_CONFIG") == "/usr/bin/cc -B/usr/bin/ /usr/bin/pkg-config"
+    assert machine.variable("CC LDFLAGS", "CC=conda-cc", f"LDFLAGS=-L{conda}/lib") == f"conda-cc -L{conda}/lib"
+    assert machine.variable("CC", "PACKAGES=only-in-conda") == "conda-cc"

@@ -66,7 +66,7 @@ INSTALL_NEEDS_AND_TOOLKIT = $(if $(filter file,$(origin NVCC)),scripts/toolkit.s
 .venv/installed .venv-oracle/installed .venv-ops/installed:
 	@scripts/install-packages.sh python $(NEEDS)
 	python3 -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	scripts/pip-install.sh $(@D) --requirement $<
 	@touch $@
 
 oracle: $(ORACLE_ENVIRONMENT)

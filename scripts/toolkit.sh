@@ -131,8 +131,8 @@ fetch() {
     echo "Downloading NVIDIA's CUDA $own_release wheels from PyPI into $own, about 0.7 GB (1.2 GB unpacked):"
     sed -n 's/^[a-z]/    &/p' $requirements
     python3 -m venv --clear $own
-    $own/bin/python -m pip install --quiet --disable-pip-version-check --no-cache-dir --no-deps --only-binary :all: \
-        --requirement $requirements || fail "The toolkit could not be downloaded, for the reason above." "$use_the_cpu"
+    scripts/pip-install.sh $own --no-cache-dir --no-deps --only-binary :all: --requirement $requirements ||
+        fail "The toolkit could not be downloaded, for the reason above." "$use_the_cpu"
 
     # The wheels lack two names that linking needs, and keep NCCL apart.
     (

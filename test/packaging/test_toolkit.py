@@ -100,6 +100,12 @@ def test_a_gpu_with_only_a_driver_gets_the_pinned_toolkit_once(machine):
     assert "pip" not in machine.make("run")
 
 
+def test_the_user_s_python_settings_do_not_divert_the_wheels(machine):
+    machine.environment |= {"PIP_USER": "1", "PIP_TARGET": "/a", "PIP_PREFIX": "/b", "PIP_INDEX_URL": "mirror"}
+    machine.script("pip", 'echo "python $1, $PIP_USER$PIP_TARGET$PIP_PREFIX, $PIP_INDEX_URL"; false')
+    assert "python -I, 0, mirror\n" in machine.make("toolkit")
+
+
 def test_a_failed_download_stops_the_run_and_is_tried_again(machine):
     machine.add_gpu()
     machine.script("pip", PIP + "\nexit 1")

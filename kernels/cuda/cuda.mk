@@ -1,11 +1,14 @@
 # The CUDA back end: a shared object that the daemon loads at start.
 # CUDA_ARCHS is a list such as "80 90a", or "all". By default it is the cards present, or 90a where there is none.
 
+# sudo changes PATH and drops CUDA_HOME, so `make install` keeps the last build's toolkit and cards.
+last_built_with = $(if $(filter install,$(MAKECMDGOALS)),$(shell cat $(BUILD)/kernels/cuda/last-$(1) 2>/dev/null))
+
 ifeq ($(origin NVCC),undefined)
-NVCC := $(shell scripts/toolkit.sh find)
+NVCC := $(or $(wildcard $(call last_built_with,NVCC)),$(shell scripts/toolkit.sh find))
 endif
 ifeq ($(origin CUDA_ARCHS),undefined)
-CUDA_ARCHS := $(if $(NVCC),$(shell scripts/toolkit.sh archs))
+CUDA_ARCHS := $(if $(NVCC),$(or $(call last_built_with,CUDA_ARCHS),$(shell scripts/toolkit.sh archs)))
 endif
 
 ifeq ($(CUDA_ARCHS),all)
@@ -32,8 +35,12 @@ endif
 no-cuda: $(BUILD)/deltad
 	@scripts/toolkit.sh explain
 
+CUDA_CHOICES := $(addprefix $(BUILD)/kernels/cuda/last-,NVCC CUDA_ARCHS)
+$(CUDA_CHOICES): $(BUILD)/kernels/cuda/last-%: always
+	@$(call record,$($*))
+
 # Another CUDA_ARCHS, or another toolkit, rebuilds every object.
-$(BUILD)/kernels/cuda/flags: always
+$(BUILD)/kernels/cuda/flags: $(CUDA_CHOICES) always
 	@test -n '$(NVCC)' || { scripts/toolkit.sh explain; \
 		echo 'The CUDA back end needs nvcc: put it on PATH, set NVCC, or run `make toolkit`.' >&2; exit 1; }
 	@$(call record,$(shell $(or $(NVCC),true) --version | tail -1) $(CUDA_FLAGS))

@@ -213,6 +213,17 @@ def test_the_build_is_for_the_cards_that_can_run_it(machine):
     assert "sm_120" in machine.variable("CUDA_TARGETS", "CUDA_ARCHS=all")
 
 
+def test_an_install_keeps_the_toolkit_and_the_cards_of_the_last_build(machine):
+    machine.add_nvcc("12.4")
+    machine.add_nvcc("13.0", path="mine/bin/nvcc")
+    machine.make("build/kernels/cuda/flags", f"NVCC={machine.folder}/mine/bin/nvcc", "CUDA_ARCHS=80 89")
+    install = ("--old-file=install", "install")
+    assert machine.variable("NVCC CUDA_ARCHS", *install).startswith(f"{machine.folder}/mine/bin/nvcc 80 89")
+    assert machine.variable("NVCC CUDA_ARCHS") == f"{machine.folder}/bin/nvcc 90a"
+    shutil.rmtree(machine.folder / "mine")
+    assert machine.variable("NVCC", *install).startswith(f"{machine.folder}/bin/nvcc")
+
+
 @pytest.mark.parametrize("sudo", [None, "exit 1"], ids=["no sudo", "sudo refuses"])
 def test_without_root_the_one_apt_line_is_printed(machine, sudo):
     shutil.copy(ROOT / "scripts/install-packages.sh", machine.checkout / "scripts")

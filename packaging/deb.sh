@@ -8,6 +8,8 @@ here=$(dirname "$0")
 build=$1 folder=${2:-$1}
 work=$(mktemp -d "$(realpath "$folder")/deb.XXXXXX")
 trap 'rm -rf "$work"' EXIT
+# In a group's shared folder every new folder would inherit this bit, which dpkg-deb refuses.
+chmod g-s "$work"
 root=$work/debian/deltad
 home=$root/usr/lib/deltad
 

@@ -206,7 +206,8 @@ def test_the_package_says_where_cublas_comes_from_and_needs_nothing_of_nvidia_s(
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-deb"), reason="needs dpkg")
-def test_a_private_copy_of_a_library_on_the_path_leaves_the_package_s_needs_alone(build, tmp_path):
+def test_a_group_s_folder_and_a_private_copy_of_a_library_leave_the_package_alone(build, tmp_path):
+    build.chmod(0o2775)
     private = tmp_path / "conda"
     private.mkdir()
     shutil.copy(re.search(r"=> (\S+/libcjson\S+)", run("ldd", BINARY))[1], private)

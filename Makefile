@@ -25,7 +25,6 @@ UNIT_SUPPORT := $(patsubst %.c,$(BUILD)/%.o,$(wildcard test/unit/support/*.c))
 record = mkdir -p $(@D) && { echo '$(1)' | cmp -s - $@ || echo '$(1)' > $@; }
 
 .PHONY: all install uninstall clean always
-.SECONDARY:
 all: $(BUILD)/deltad
 
 include kernels/cuda/cuda.mk

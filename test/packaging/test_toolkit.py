@@ -263,3 +263,11 @@ def test_conda_s_compiler_and_flags_are_set_aside_unless_they_are_asked_for(mach
     assert machine.variable("CC PKG_CONFIG") == "/usr/bin/cc -B/usr/bin/ /usr/bin/pkg-config"
     assert machine.variable("CC LDFLAGS", "CC=conda-cc", f"LDFLAGS=-L{conda}/lib") == f"conda-cc -L{conda}/lib"
     assert machine.variable("CC", "PACKAGES=only-in-conda") == "conda-cc"
+
+
+def test_an_object_is_stale_once_a_header_of_its_own_is_deleted(machine):
+    built = machine.checkout / "build/server/main.o"
+    built.parent.mkdir(parents=True)
+    built.touch()
+    built.with_suffix(".d").write_text("build/server/main.o: server/main.c gone.h\ngone.h:\n")
+    assert "-o build/server/main.o" in machine.make("--dry-run", "build/server/main.o")

@@ -21,7 +21,8 @@ is_installed() {
 
 # Another flavour of libcurl's headers conflicts with ours, and serves as well.
 is_present() {
-    is_installed "$1" || { [[ $1 == libcurl* ]] && { is_installed libcurl4-gnutls-dev || is_installed libcurl4-nss-dev; }; }
+    is_installed "$1" && return
+    [[ $1 == libcurl* ]] && { is_installed libcurl4-gnutls-dev || is_installed libcurl4-nss-dev; }
 }
 
 if ! command -v apt-get >/dev/null; then

@@ -64,7 +64,7 @@ describe() {
         echo " This build has no CUDA back end, and runs on the CPU."
         return
     fi
-    major=$(objdump -p "$home/libdeltad-cuda.so" | sed -n 's/ *NEEDED *libcublas\.so\.//p')
+    major=$(objdump -p "$home/libdeltad-cuda.so" | sed -n 's/ *NEEDED *libcublasLt\.so\.//p')
     echo " A GPU needs NVIDIA's driver for CUDA $major, which this package never installs."
     if [[ -d $home/cuda ]]; then
         echo " NVIDIA's cuBLAS is included, in /usr/lib/deltad/cuda."

@@ -9,7 +9,6 @@ import argparse
 import http.client
 import json
 import random
-import shutil
 import statistics
 import subprocess
 import tempfile
@@ -23,8 +22,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from checkpoints import PUBLISHED_SHAPES, TEXT_FILES, Layout, Shape, config, write_json
-from harness import PATIENCE_SECONDS, TEST_MODEL, Daemon, wait_until
+from checkpoints import PUBLISHED_SHAPES, Shape, write_without_weights
+from harness import PATIENCE_SECONDS, Daemon, wait_until
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -47,13 +46,6 @@ class Sizes:
 
 FULL = Sizes("cuda", PUBLISHED_SHAPES["9B"], "12G", 30_000, 100_000, clients=64, prompt=512, output=64)
 REHEARSAL = Sizes("cpu", Shape(), "120M", 2000, 4000, clients=12, prompt=128, output=16)
-
-
-def write_model(folder: Path, shape: Shape) -> Path:
-    for name in TEXT_FILES:
-        shutil.copyfile(TEST_MODEL / name, folder / name)
-    write_json(folder / "config.json", config(shape, Layout()))
-    return folder
 
 
 def random_prompt(length: int) -> list[int]:
@@ -165,7 +157,7 @@ def main() -> None:
     random.seed(1)
     flags = ["--load-format", "dummy", "--max-num-seqs", sizes.clients, "--kv-cache-memory-bytes", sizes.cache_bytes]
     with tempfile.TemporaryDirectory() as temporary:
-        model = write_model(Path(temporary), sizes.shape)
+        model = write_without_weights(Path(temporary), sizes.shape)
         with Daemon(model, *flags, device=sizes.device) as daemon:
             at_start = gpu_mebibytes() if sizes.device == "cuda" else None
             measure_warm_turns(daemon, sizes)

@@ -73,8 +73,8 @@ install_cuda_libraries() {
     auto: | no:*) return 0 ;;
     esac
     toolkit=${toolkit:-/usr/local/cuda/lib64}
-    major=$(grep -aom1 'libcublas\.so\.[0-9]*' "$back_end" | sed -n '1s/.*\.//p')
-    install -D -m 644 -t "$home/cuda" "$toolkit"/libcublas{,Lt}.so."$major"
+    major=$(grep -aom1 'libcublasLt\.so\.[0-9]*' "$back_end" | sed -n '1s/.*\.//p')
+    install -D -m 644 -t "$home/cuda" "$toolkit/libcublasLt.so.$major"
     [[ ! -e $toolkit/libnccl.so.2 ]] || install -m 644 -t "$home/cuda" "$toolkit/libnccl.so.2"
     echo "These libraries are NVIDIA's, under NVIDIA's own licences. Installing deltad replaces this folder." >"$copy_notice"
 }

@@ -89,7 +89,7 @@ fault() {
     words=$(version_fault "$1")
     if [[ -n $words ]]; then
         echo "$words"
-    elif ! words=$("$1" -E -x cu - 2>&1 >/dev/null <<<'#include <cublas_v2.h>'); then
+    elif ! words=$("$1" -E -x cu - 2>&1 >/dev/null <<<'#include <cublasLt.h>'); then
         echo "it cannot compile a program that uses cuBLAS ($(grep -m1 -iE 'error|fatal' <<<"$words" || echo "$words"))"
     fi
 }
@@ -140,7 +140,7 @@ fetch() {
         ln -s lib/python3*/site-packages/nvidia/cu13 toolkit
         cd toolkit
         ln -s lib lib64
-        ln -s libcublas.so.13 lib/libcublas.so
+        ln -s libcublasLt.so.13 lib/libcublasLt.so
         ln -sr ../nccl/include/* include
         ln -sr ../nccl/lib/libnccl.so.2 lib
     )

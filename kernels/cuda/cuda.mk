@@ -56,7 +56,7 @@ CUDA_USUAL_LIBRARIES := /usr/local/cuda/lib64
 $(BUILD)/libdeltad-cuda.so: $(CUDA_OBJECTS) $(BUILD)/kernels/cuda/identity.o $(BUILD)/kernels/cuda/libraries
 	@# In a file, since nvcc would let a shell expand it.
 	@echo '-Wl,--enable-new-dtags,-rpath=$$ORIGIN/cuda:$(CUDA_USUAL_LIBRARIES)' > $(BUILD)/kernels/cuda/run-path
-	$(NVCC) $(CUDA_TARGETS) -shared -o $@ $(filter %.o,$^) -lcublas -Xcompiler @$(BUILD)/kernels/cuda/run-path
+	$(NVCC) $(CUDA_TARGETS) -shared -o $@ $(filter %.o,$^) -lcublasLt -Xcompiler @$(BUILD)/kernels/cuda/run-path
 	@rm -f $(@D)/cuda && folder=$$(cat $(lastword $^)) && \
 		{ [ "$$folder" -ef $(CUDA_USUAL_LIBRARIES) ] || [ ! -d "$$folder" ] || ln -s "$$folder" $(@D)/cuda; }
 

@@ -8,30 +8,27 @@
  *     O = diag(exp G) * Q S + P U
  *     S = exp(G[last]) * S + K^T * diag(exp(G[last] - G)) * U
  *
- * Q, K, V and the first line need no state, so `prepare` computes them for all tiles at once. `scan` walks each
- * sequence's tiles in order and leaves O in the place of V, and `gate` finishes it. */
+ * Q, K and the first line need no state, so `prepare` computes them for many tiles at once. `scan` walks each sequence's
+ * tiles in order. It makes V itself, which has no other reader. */
 #pragma once
 
 #include "kernels/cuda/deltanet.cuh"
 #include "kernels/cuda/tile.cuh"
 
 constexpr int TILE_SQUARES = TILE_ROWS / MMA_DEPTH;
-constexpr int SCAN_COLUMNS = 64; /* of V, for one block of `scan` */
+constexpr int GROUP_THREADS = TILE_SQUARES * WARP; /* which take a tile together */
+
+DEVICE int group_thread()
+{
+    return threadIdx.x % GROUP_THREADS;
+}
 
 /* For each tile and key head. Rows past the tile's end are zero, here and in V. */
 struct tile_keys {
     swizzled<TILE_ROWS, HEAD> query, key;
 };
 
-typedef swizzled<TILE_ROWS, SCAN_COLUMNS> value_columns;
-
 /* For each tile and value head. */
-union tile_values {
-    value_columns parts[HEAD / SCAN_COLUMNS];
-    /* The squares of O^T as left operands, which is how `scan` holds them. */
-    uint4 outputs[HEAD / MMA_DEPTH][TILE_SQUARES][WARP];
-};
-
 struct tile_mixing {
     /* T^T. With repeated keys the rows of T nearly cancel, and BF16's rounding would add up over the whole tile. */
     swizzled<TILE_ROWS, TILE_ROWS, half> solution;
@@ -43,9 +40,12 @@ struct tile_mixing {
 
 struct prepared {
     tile_keys *keys;     /* [tiles, key_heads] */
-    tile_values *values; /* [tiles, value_heads] */
     tile_mixing *mixing; /* [tiles, value_heads] */
+    int *ready;          /* [tiles, key_heads]: 1 once the keys and their heads' mixing are there */
 };
 
-void deltanet_prepare(struct device *device, const deltanet &d, prepared tiles);
+/* The next kernel may start once `ready` is cleared. The tiles follow in order, from no more than `sms` SMs. */
+void deltanet_prepare(struct device *device, const deltanet &d, prepared tiles, int sms);
+/* Either runs `prepare` too. */
 void deltanet_scan(struct device *device, const deltanet &d, prepared tiles);
+void deltanet_scan_hopper(struct device *device, const deltanet &d, prepared tiles);

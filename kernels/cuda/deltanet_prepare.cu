@@ -1,16 +1,16 @@
-/* DeltaNet prefill: all that needs no state, for every tile at once. deltanet_prefill.cuh has the maths.
+/* DeltaNet prefill: all that needs no state, for many tiles at once. deltanet_prefill.cuh has the maths.
  *
- * Some blocks only convolve a head of V. The others convolve a head of Q and K, and solve for T and P of its value
- * heads, 16 rows a warp. Side by side on an SM, the first kind keeps the memory busy while the second computes.
+ * A group of four warps keeps to one head of Q and K, and takes turns at the tiles with that head's other groups. It
+ * convolves a tile, and solves for T and P of its value heads, 16 rows a warp. A block holds as many groups as fill an
+ * SM, so that the other SMs stay free for the scan.
  *
  * Each warp inverts its own square of the diagonal by forward substitution in FP32; a series in powers of the matrix
  * would overflow. Then it gets the rest of its 16 columns of T by forward substitution over squares, on the tensor
  * cores. */
 #include "kernels/cuda/deltanet_convolve.cuh"
 
-constexpr int WARPS = TILE_SQUARES, THREADS = WARPS * WARP;
+constexpr int WARPS = TILE_SQUARES, SM_GROUPS = 4;
 constexpr int SQUARE = MMA_DEPTH;
-static_assert(THREADS == CONVOLVE_THREADS);
 
 struct workbench {
     tile_mixing mixing;
@@ -24,13 +24,25 @@ struct strengths {
     float log_decay[TILE_ROWS], beta[TILE_ROWS];
 };
 
-struct shared {
+/* Of one group. */
+struct __align__(CACHE_LINE_BYTES) shared {
     union {
         tile_keys keys;
         workbench bench;
     };
     strengths heads[WARPS];
+    conv_taps<HEAD> query_taps, key_taps;
 };
+
+DEVICE int group_warp()
+{
+    return warp_index() % WARPS;
+}
+
+DEVICE void sync_group()
+{
+    sync_named(1 + threadIdx.x / GROUP_THREADS, GROUP_THREADS);
+}
 
 /* A warp's 16 rows of K K^T and Q K^T, up to the diagonal. */
 struct overlaps {
@@ -39,7 +51,7 @@ struct overlaps {
 
 DEVICE void multiply_keys(overlaps &o, const tile_keys &keys)
 {
-    int down = uniform(warp_index());
+    int down = uniform(group_warp());
 #pragma unroll
     for (int depth = 0; depth < HEAD / MMA_DEPTH; depth++) {
         uint4 key = keys.key.left(down, depth), query = keys.query.left(down, depth);
@@ -76,7 +88,7 @@ DEVICE void accumulate_decay(strengths &to, const deltanet &d, const tile &t, in
 /* This warp's 16 rows of P, and of the matrix to invert. */
 DEVICE void apply_decay(workbench &bench, const overlaps &o, const strengths &head)
 {
-    int down = uniform(warp_index());
+    int down = uniform(group_warp());
 #pragma unroll
     for (int across = 0; across < TILE_SQUARES; across++) {
         if (across > down) {
@@ -107,7 +119,7 @@ DEVICE void apply_decay(workbench &bench, const overlaps &o, const strengths &he
 /* Lanes l and l + 16 both find column l of the inverse, and store half of it each, as a row. */
 DEVICE void invert_diagonal(workbench &bench, const strengths &head)
 {
-    int square = warp_index(), column = lane_index() % SQUARE, part = lane_index() / SQUARE;
+    int square = group_warp(), column = lane_index() % SQUARE, part = lane_index() / SQUARE;
     float t[SQUARE];
 #pragma unroll
     for (int row = 0; row < SQUARE; row++)
@@ -133,7 +145,7 @@ DEVICE void invert_diagonal(workbench &bench, const strengths &head)
  */
 DEVICE void substitute_squares(workbench &bench)
 {
-    int j = warp_index();
+    int j = group_warp();
     uint4 known[TILE_SQUARES] = {};
 #pragma unroll
     for (int i = 0; i < TILE_SQUARES; i++) {
@@ -158,72 +170,105 @@ DEVICE void substitute_squares(workbench &bench)
 
 DEVICE void solve(tile_mixing *to, workbench &bench, const overlaps &o, const strengths &head, const tile &t)
 {
-    if (int row = threadIdx.x; row < TILE_ROWS) {
+    if (int row = group_thread(); row < TILE_ROWS) {
         bench.mixing.from_start[row] = expf(head.log_decay[row]);
         bench.mixing.to_end[row] = expf(head.log_decay[TILE_ROWS - 1] - head.log_decay[row]);
     }
-    if (threadIdx.x == 0)
+    if (group_thread() == 0)
         bench.mixing.snapshot = t.snapshot;
     apply_decay(bench, o, head);
     __syncwarp();
     invert_diagonal(bench, head);
-    __syncthreads();
+    sync_group();
     substitute_squares(bench);
-    __syncthreads();
-    for (int i = threadIdx.x; i < sizeof *to / sizeof(uint4); i += THREADS)
+    sync_group();
+    for (int i = group_thread(); i < sizeof *to / sizeof(uint4); i += GROUP_THREADS)
         ((uint4 *)to)[i] = ((const uint4 *)&bench.mixing)[i];
 }
 
-DEVICE void prepare_values(tile_values &to, const deltanet &d, const tile &t, int head)
+/* A head's row of Q or K is two lines of the cache. */
+DEVICE void prefetch_head(const deltanet &d, const tile &t, int channel)
 {
-    convolve(d, t, d.value_channel(head), NO_NORM, [&](int row, int place, uint4 vector) {
-        value_columns &part = to.parts[place / value_columns::ROW_VECTORS];
-        part.vectors[part.index(row, place % value_columns::ROW_VECTORS)] = vector;
-    });
+    if (int row = group_thread() / 2; row < t.rows)
+        prefetch_to_l2(d.input(t.first_row + row) + channel + group_thread() % 2 * HEAD / 2);
 }
 
-DEVICE void prepare_keys(tile_keys &to, tile_keys &kept, const deltanet &d, const tile &t, int key_head)
+DEVICE void prefetch_tile(const deltanet &d, const tile &t, int key_head)
 {
-    if (int row = threadIdx.x / 2; row < t.rows)
-        prefetch_to_l2(d.input(t.first_row + row) + d.key_channel(key_head) + threadIdx.x % 2 * HEAD / 2);
-    convolve(d, t, d.query_channel(key_head), QUERY_SCALE, [&](int row, int place, uint4 vector) {
-        int index = to.query.index(row, place);
-        to.query.vectors[index] = kept.query.vectors[index] = vector;
-    });
-    convolve(d, t, d.key_channel(key_head), 1, [&](int row, int place, uint4 vector) {
-        int index = to.key.index(row, place);
-        to.key.vectors[index] = kept.key.vectors[index] = vector;
-    });
+    prefetch_head(d, t, d.query_channel(key_head));
+    prefetch_head(d, t, d.key_channel(key_head));
 }
 
-/* Of a key head's blocks, the first takes Q and K and the others one head of V each. */
-static __global__ void __launch_bounds__(THREADS, 4) prepare(const __grid_constant__ deltanet d, prepared tiles)
+DEVICE run<HEAD> convolve_head(const deltanet &d, const tile &t, const conv_taps<HEAD> &taps, int channel, float length)
 {
-    __shared__ __align__(CACHE_LINE_BYTES) shared memory;
-    int tile_index = last_first(blockIdx.z, gridDim.z), key_head = blockIdx.y, ratio = gridDim.x - 1;
-    int first_head = key_head * ratio;
-    const tile t = d.step.tiles[tile_index];
-    await_previous_kernel();
-    if (blockIdx.x) {
-        int head = first_head + blockIdx.x - 1;
-        prepare_values(tiles.values[tile_index * d.value_heads + head], d, t, head);
-        return;
-    }
+    const segment &s = d.step.segments[t.segment];
+    save_window<HEAD>(d, s, t, channel);
+    window<HEAD> in;
+    in.load(d, s, t, channel);
+    return convolve(in, taps, t, length);
+}
 
-    prepare_keys(tiles.keys[tile_index * d.key_heads + key_head], memory.keys, d, t, key_head);
-    __syncthreads();
+DEVICE void prepare_keys(tile_keys &to, shared &memory, const deltanet &d, const tile &t, int key_head)
+{
+    run<HEAD> query = convolve_head(d, t, memory.query_taps, d.query_channel(key_head), QUERY_SCALE);
+    query.store(to.query);
+    query.store(memory.keys.query);
+    run<HEAD> key = convolve_head(d, t, memory.key_taps, d.key_channel(key_head), 1);
+    key.store(to.key);
+    key.store(memory.keys.key);
+}
+
+DEVICE void prepare_mixing(tile_mixing *to, shared &memory, const deltanet &d, const tile &t, int key_head)
+{
     overlaps o = {};
     multiply_keys(o, memory.keys);
-    for (int i = 0, head = first_head; i < ratio; i++, head++) {
-        if (i % WARPS == 0 && i + warp_index() < ratio)
-            accumulate_decay(memory.heads[warp_index()], d, t, head + warp_index());
-        __syncthreads();
-        solve(&tiles.mixing[tile_index * d.value_heads + head], memory.bench, o, memory.heads[i % WARPS], t);
+    for (int i = 0, ratio = d.ratio(), head = key_head * ratio; i < ratio; i++, head++) {
+        if (i % WARPS == 0 && i + group_warp() < ratio)
+            accumulate_decay(memory.heads[group_warp()], d, t, head + group_warp());
+        sync_group();
+        solve(&to[head], memory.bench, o, memory.heads[i % WARPS], t);
     }
 }
 
-void deltanet_prepare(struct device *device, const deltanet &d, prepared tiles)
+/* A key head has `turns` groups. */
+static __global__ void __launch_bounds__(SM_GROUPS *GROUP_THREADS, 1)
+    prepare(const __grid_constant__ deltanet d, prepared tiles, int turns)
 {
-    dim3 grid(1 + d.value_heads / d.key_heads, d.key_heads, d.step.tile_count);
-    launch(device, "deltanet prepare", prepare, {grid, THREADS}, d, tiles);
+    extern __shared__ shared groups[];
+    shared &memory = groups[uniform(threadIdx.x / GROUP_THREADS)];
+    int group = uniform((blockIdx.x * blockDim.x + threadIdx.x) / GROUP_THREADS), key_head = group % d.key_heads;
+    int count = d.step.tile_count, first = group < turns * d.key_heads ? group / d.key_heads : count;
+    memory.query_taps.load(d, d.query_channel(key_head));
+    memory.key_taps.load(d, d.key_channel(key_head));
+    await_previous_kernel();
+    if (first < count)
+        prefetch_tile(d, d.step.tiles[first], key_head);
+    for (int index = first + group_thread() * turns; index < count; index += GROUP_THREADS * turns)
+        tiles.ready[index * d.key_heads + key_head] = 0;
+    __threadfence();
+    __syncthreads();
+    admit_next_kernel();
+
+    for (int index = first; index < count; index += turns) {
+        const tile t = d.step.tiles[index];
+        prepare_keys(tiles.keys[index * d.key_heads + key_head], memory, d, t, key_head);
+        if (index + turns < count)
+            prefetch_tile(d, d.step.tiles[index + turns], key_head);
+        sync_group();
+        prepare_mixing(&tiles.mixing[index * d.value_heads], memory, d, t, key_head);
+        sync_group();
+        if (group_thread() == 0)
+            raise_flag(&tiles.ready[index * d.key_heads + key_head]);
+    }
+}
+
+/* On Hopper its blocks come in pairs, as the scan's do, or an SM might be left without a partner. */
+void deltanet_prepare(struct device *device, const deltanet &d, prepared tiles, int sms)
+{
+    int turns = min(max(sms * SM_GROUPS / d.key_heads, 1), d.step.tile_count), groups = turns * d.key_heads;
+    int most = min(device->shared_limit / (int)sizeof(shared), SM_GROUPS);
+    int block_groups = min(max(divide_up(groups, sms), 1), most), cluster = device->hopper.deltanet ? 2 : 1;
+    int blocks = divide_up(groups, block_groups * cluster) * cluster;
+    launch(device, "deltanet prepare", prepare,
+           {dim3(blocks), block_groups * GROUP_THREADS, block_groups * sizeof(shared), cluster}, d, tiles, turns);
 }

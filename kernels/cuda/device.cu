@@ -1,5 +1,6 @@
 /* The CUDA back end's table, and the entries of it that are calls to the runtime: the device, memory, fences and
  * graphs. One thread at a time. */
+#include "kernels/cuda/blas.cuh"
 #include "kernels/cuda/courier.cuh"
 
 #include <algorithm>
@@ -30,13 +31,6 @@ bool device_check(struct device *device, cudaError_t status, const char *what)
     if (status != cudaSuccess)
         device_fail(device, "%s: %s (%s)", what, cudaGetErrorString(status), cudaGetErrorName(status));
     return status == cudaSuccess;
-}
-
-static bool check_blas(struct device *device, cublasStatus_t status)
-{
-    if (status != CUBLAS_STATUS_SUCCESS)
-        device_fail(device, "setting up cuBLAS: %s", cublasGetStatusString(status));
-    return status == CUBLAS_STATUS_SUCCESS;
 }
 
 void *device_scratch(struct device *device, size_t bytes, const char *what)
@@ -187,9 +181,7 @@ static bool start(struct device *device)
         return false;
     for (cudaEvent_t &fence : device->fences)
         device_check(device, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming), "creating an event");
-    return check_blas(device, cublasCreate(&device->blas)) &&
-           check_blas(device, cublasSetStream(device->blas, device->stream)) &&
-           check_blas(device, cublasSetMathMode(device->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+    return blas_open(device);
 }
 
 static void stop(struct device *device)
@@ -197,14 +189,12 @@ static void stop(struct device *device)
     communicator_close(device->communicator);
     cudaStreamSynchronize(device->stream);
     courier_close(device->courier);
-    if (device->blas)
-        cublasDestroy(device->blas);
+    blas_close(device->blas);
     for (cudaEvent_t fence : device->fences)
         if (fence)
             cudaEventDestroy(fence);
     cudaStreamDestroy(device->stream);
     cudaFree(device->scratch);
-    cudaFree(device->blas_workspace);
 }
 
 /* Without a stream there is nothing to release, and even cudaFree(NULL) would make a context. */
@@ -306,8 +296,7 @@ static bool cuda_reserve(struct device *device, const struct workload *workload,
     return !device->failure[0] &&
            device_check(device, courier_open(&device->courier, device->index), "preparing for transfers") &&
            device_check(device, cudaMalloc(&device->scratch, device->scratch_bytes), "allocating the workspace") &&
-           device_check(device, cudaMalloc(&device->blas_workspace, BLAS_WORKSPACE_BYTES), "allocating for cuBLAS") &&
-           check_blas(device, cublasSetWorkspace(device->blas, device->blas_workspace, BLAS_WORKSPACE_BYTES));
+           blas_reserve(device);
 }
 
 static void *cuda_allocate_staging(struct device *, size_t bytes)

@@ -1,21 +1,18 @@
 /* The host side's view of one GPU: its stream, its workspace, and how a kernel is launched on it. */
 #pragma once
 
-#include <cublas_v2.h>
 #include <cuda_runtime.h>
 
 #include "kernels/ops.h"
 
 constexpr int MAX_CLUSTER_BLOCKS = 4;
-constexpr size_t BLAS_WORKSPACE_BYTES = 32 << 20;
 
 struct device {
     int index;
     cudaDeviceProp properties;
     cudaStream_t stream;
     cudaEvent_t fences[DEVICE_FENCES];
-    cublasHandle_t blas;
-    void *blas_workspace;
+    struct blas *blas;
     struct courier *courier;
     struct communicator *communicator; /* NULL until it joins */
     char *scratch;                     /* an op's own, from its first kernel to its last */

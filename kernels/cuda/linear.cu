@@ -1,6 +1,7 @@
 /* The linear op. A few rows go to linear_few_rows.cu, and on Hopper a batch goes to linear_batch.cu. The rest go to
  * cuBLAS, and quantised weights to quantised.cu or linear_fp8.cu. Here are the kernels for a prologue or an epilogue
  * that is not fused, each a single pass bound by memory. */
+#include "kernels/cuda/blas.cuh"
 #include "kernels/cuda/linear.cuh"
 #include "kernels/quantised.h"
 
@@ -57,20 +58,6 @@ static __global__ void swiglu(bf16 *out, int out_stride, const bf16 *gate_up, in
     *(uint4 *)(out + (size_t)row * out_stride + column) = pack(up);
 }
 
-static void gemm(struct device *device, void *out, cudaDataType out_type, int out_stride,
-                 const struct linear_args *args)
-{
-    const struct matrix *weight = args->weight;
-    const float one = 1, zero = 0;
-    cublasStatus_t status =
-        cublasGemmEx(device->blas, CUBLAS_OP_T, CUBLAS_OP_N, weight->rows, args->rows, weight->columns, &one,
-                     weight->parts[0].data, CUDA_R_16BF, weight->columns, args->in, CUDA_R_16BF, weight->columns, &zero,
-                     out, out_type, out_stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
-    if (status != CUBLAS_STATUS_SUCCESS)
-        device_fail(device, "cuBLAS, %d rows by [%d, %d]: %s", args->rows, weight->rows, weight->columns,
-                    cublasGetStatusString(status));
-}
-
 void swiglu_rows(struct device *device, const struct linear_args *args, const bf16 *gate_up)
 {
     int width = args->weight->rows / 2;
@@ -81,10 +68,10 @@ void swiglu_rows(struct device *device, const struct linear_args *args, const bf
 void many_rows_linear(struct device *device, const struct linear_args *args, bf16 *gate_up)
 {
     if (args->epilogue != EPILOGUE_SWIGLU) {
-        gemm(device, args->out, args->epilogue == EPILOGUE_LOGITS ? CUDA_R_32F : CUDA_R_16BF, args->out_stride, args);
+        blas_multiply(device, args->out, args->epilogue == EPILOGUE_LOGITS ? CUDA_R_32F : CUDA_R_16BF, args->out_stride, args);
         return;
     }
-    gemm(device, gate_up, CUDA_R_16BF, args->weight->rows, args);
+    blas_multiply(device, gate_up, CUDA_R_16BF, args->weight->rows, args);
     swiglu_rows(device, args, gate_up);
 }
 

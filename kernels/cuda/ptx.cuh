@@ -32,6 +32,12 @@ DEVICE void admit_next_kernel()
 #endif
 }
 
+/* For a kernel that runs beside this one. It vouches for the stores of this thread, and of those it has synced with. */
+DEVICE void raise_flag(int *flag)
+{
+    asm volatile("st.release.gpu.global.b32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
 DEVICE void prefetch_to_l2(const void *address)
 {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -269,6 +275,14 @@ DEVICE void copy_bulk(void *to, const void *from, int bytes, uint64_t *barrier, 
                : "memory");
 }
 
+/* For a whole warp. After it, its copy_bulk() sees what raise_flag() vouched for. */
+DEVICE void await_flag(const int *flag)
+{
+    for (int raised = 0; !__all_sync(0xffffffff, raised);)
+        HOPPER_ASM("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
+    HOPPER_ASM("fence.proxy.async.global;" ::: "memory");
+}
+
 DEVICE void prefetch_bulk_to_l2(const void *from, int bytes, uint64_t policy)
 {
     HOPPER_ASM("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
@@ -349,6 +363,16 @@ DEVICE void barrier_arrive_in_cluster(uint64_t *barrier, int block)
     HOPPER_ASM("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
                "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(barrier)),
                "r"(block)
+               : "memory");
+}
+
+/* Likewise, a store that its barrier counts as it does the bytes of copy_bulk(). */
+DEVICE void send_in_cluster(float4 *place, float4 x, uint64_t *barrier, int block)
+{
+    HOPPER_ASM("{ .reg .b32 there, counter; mapa.shared::cluster.u32 there, %0, %2;\n"
+               "mapa.shared::cluster.u32 counter, %1, %2;\n"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {%3, %4, %5, %6}, [counter]; }" ::"r"(shared_address(place)),
+               "r"(shared_address(barrier)), "r"(block), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
                : "memory");
 }
 

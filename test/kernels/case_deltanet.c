@@ -271,7 +271,7 @@ void time_deltanet(struct stage *stage, const struct kernel_case *self)
     const float small = 0.05F;
     const struct mixer_load *load = self->shape;
     enum format format = stage->ops->activation_format;
-    int rows = load->prefill_rows ? load->prefill_rows : load->streams * MAX(load->turns, 1);
+    int rows = load->streams * (load->prefill_rows ? load->prefill_rows : MAX(load->turns, 1));
     size_t state_bytes = sizeof(float) * load->streams * heads.heads * STATE_FLOATS;
 
     struct rotation rotation = {

@@ -364,6 +364,8 @@ const struct kernel_case kernel_cases[] = {
     {"fp8-input/gate-up", CASE_TIMED, time_linear, QUANTISED(FP8, 17408, 5120, FULL, SWIGLU, .fp8_input = true)},
     {"fp8-input/down", CASE_TIMED, time_linear, QUANTISED(FP8, 5120, 17408, NONE, NONE, .fp8_input = true)},
     {"deltanet/prefill", CASE_TIMED, time_deltanet, LOAD(1, 0, 8192)},
+    {"deltanet/prefill-32", CASE_TIMED, time_deltanet, LOAD(32, 1024, 256)},
+    {"deltanet/prefill-short", CASE_TIMED, time_deltanet, LOAD(1, 1024, 128)},
     {"deltanet/decode-1", CASE_TIMED, time_deltanet, LOAD(1, 1024, 0)},
     {"deltanet/decode-8", CASE_TIMED, time_deltanet, LOAD(8, 1024, 0)},
     {"deltanet/decode-32", CASE_TIMED, time_deltanet, LOAD(32, 1024, 0)},

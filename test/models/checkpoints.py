@@ -400,6 +400,16 @@ def split_into_files(tensors: list[Tensor], layout: Layout) -> Iterator[tuple[st
         yield f"model.safetensors-{shard + 1:05}-of-{layout.shards:05}.safetensors", tensors[shard :: layout.shards]
 
 
+def write_without_weights(folder: Path, shape: Shape, layout: Layout | None = None) -> Path:
+    """A config and the test model's tokenizer, which is enough for `--load-format dummy`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if folder.resolve() != TEST_MODEL.resolve():
+        for name in TEXT_FILES:
+            shutil.copyfile(TEST_MODEL / name, folder / name)
+    write_json(folder / "config.json", config(shape, layout or Layout()))
+    return folder
+
+
 def write_checkpoint(
     folder: Path,
     shape: Shape,
@@ -410,11 +420,7 @@ def write_checkpoint(
 ) -> Path:
     """Writes a folder that can be served, with the test model's tokenizer and chat template. Several `writers` each
     take a shard, and call `payload` at once. `tensors` replace the shape's own."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if folder.resolve() != TEST_MODEL.resolve():
-        for name in TEXT_FILES:
-            shutil.copyfile(TEST_MODEL / name, folder / name)
-    write_json(folder / "config.json", config(shape, layout))
+    write_without_weights(folder, shape, layout)
     tensors = tensors or list_tensors(shape, layout)
     files = dict(split_into_files(tensors, layout))
     with ThreadPoolExecutor(writers) as pool:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from checkpoints import PUBLISHED_SHAPES
+from checkpoints import PUBLISHED_SHAPES, Shape, write_without_weights
 from drafting import OFF, always_drafting, complete_hot, has_accepted_every_count, rounds
 from groups import start_group
 from harness import PAGE_TOKENS, TEST_MODEL, Daemon, run_deltad
@@ -132,6 +132,19 @@ def test_with_a_prefix_cache_nothing_is_allocated_after_ready(serve, seeded_mode
         print(f"\n{taken} bytes of the device were taken after ready", end=" ")
     assert len(largest.tokens) == context
     assert all(turn.cached_tokens >= context - 21 for turn in turns)
+    assert taken == 0
+
+
+def test_no_size_of_step_loads_a_kernel_after_ready(serve, oracle, rehearsing, tmp_path, capsys):
+    """A load holds up every stream. It shows as memory that the driver takes, once there have been a few dozen."""
+    shape, longest = (Shape(), 300) if rehearsing else (replace(PUBLISHED_SHAPES["9B"], layers=4), 4096)
+    with serve(write_without_weights(tmp_path, shape), "--load-format", "dummy", NO_CACHE) as daemon:
+        at_ready = oracle.free_device_bytes()
+        for length in range(1, longest, 7):
+            daemon.post("/v1/completions", {"prompt": [5] * length, "max_tokens": 1})
+        taken = at_ready - oracle.free_device_bytes()
+    with capsys.disabled():
+        print(f"\n{taken} bytes of the device were taken after ready", end=" ")
     assert taken == 0
 
 

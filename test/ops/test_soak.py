@@ -37,12 +37,6 @@ def gpu_mebibytes(daemon):
     return int(row[1]) if row else None
 
 
-def run_every_size_of_step(daemon):
-    """cuBLAS chooses a kernel by the count of rows, and the driver loads it on first use."""
-    for length in range(1, STEP_TOKENS + 1):
-        daemon.post("/v1/completions", {"prompt": [4 + length] * length, "max_tokens": 1})
-
-
 def descriptors(daemon):
     return len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
 
@@ -54,8 +48,6 @@ def test_a_soak_leaves_nothing_behind(start, device):
         descriptors_before, memory, probes, gpu = descriptors(daemon), [], [], {}
         if device == "cuda":
             gpu["when ready"] = gpu_mebibytes(daemon)
-            run_every_size_of_step(daemon)
-            gpu["after every size of step"] = gpu_mebibytes(daemon)
         with Crowd(daemon) as crowd:
             crowd.wait_for_answers(10)
             end = time.monotonic() + SECONDS
@@ -79,7 +71,7 @@ def test_a_soak_leaves_nothing_behind(start, device):
         if device == "cuda":
             gpu["at the end"] = gpu_mebibytes(daemon)
             print(f"MiB of the GPU by nvidia-smi: {gpu}")
-            assert gpu["at the end"] == gpu["after every size of step"]
+            assert gpu["at the end"] == gpu["when ready"]
         if SECONDS >= SETTLED_SECONDS and not daemon.is_sanitised():
             assert halves[1] - halves[0] < MEMORY_SLACK
             assert preemptions > 0

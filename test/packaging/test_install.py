@@ -34,9 +34,9 @@ def add_back_end(build, build_id):
     toolkit = build.parent / "toolkit"
     toolkit.mkdir(exist_ok=True)
     (toolkit / "empty.c").write_text("const char cuda_ops[4096];\n")
-    for name in ("libcublas.so.13", "libcublasLt.so.13", "libnccl.so.2"):
+    for name in ("libcublasLt.so.13", "libnccl.so.2"):
         run("cc", "-shared", f"-Wl,-soname,{name}", "-o", toolkit / name, toolkit / "empty.c")
-    sources = (ROOT / "kernels/cuda/identity.c", toolkit / "empty.c", "-Wl,--no-as-needed", toolkit / "libcublas.so.13")
+    sources = (ROOT / "kernels/cuda/identity.c", toolkit / "empty.c", "-Wl,--no-as-needed", toolkit / "libcublasLt.so.13")
     flags = (
         "-shared",
         "-fPIC",
@@ -167,8 +167,8 @@ def test_the_libraries_of_a_toolkit_that_may_go_away_are_installed_too(build, tm
     make("install", build, f"DESTDIR={tmp_path}/root")
     shutil.rmtree(tmp_path / "toolkit")
     home = tmp_path / "root/usr/local/lib/deltad"
-    assert files_under(home / "cuda") == ["NOTICE", "libcublas.so.13", "libcublasLt.so.13", "libnccl.so.2"]
-    assert f"{home}/cuda/libcublas.so.13" in run("ldd", home / "libdeltad-cuda.so", LD_LIBRARY_PATH="")
+    assert files_under(home / "cuda") == ["NOTICE", "libcublasLt.so.13", "libnccl.so.2"]
+    assert f"{home}/cuda/libcublasLt.so.13" in run("ldd", home / "libdeltad-cuda.so", LD_LIBRARY_PATH="")
 
 
 def test_an_upgrade_to_the_system_s_toolkit_drops_the_copied_libraries_and_not_the_operator_s(build, tmp_path):

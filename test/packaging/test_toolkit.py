@@ -163,7 +163,7 @@ def test_an_installed_toolkit_is_used_as_it_is(machine, release, driver):
     [
         ({"release": "12.0"}, "it is CUDA 12.0, and deltad needs 12.4 or later"),
         ({"release": "12.4", "archs": "80 90"}, "it cannot compile for this GPU, sm_120"),
-        ({"release": "13.0", "compiling": "echo 'fatal error: cublas_v2.h' >&2; false"}, "fatal error: cublas_v2.h"),
+        ({"release": "13.0", "compiling": "echo 'fatal error: cublasLt.h' >&2; false"}, "fatal error: cublasLt.h"),
     ],
     ids=["too old", "too old for the card", "without cuBLAS"],
 )

@@ -137,8 +137,9 @@ static cublasStatus_t run(struct device *device, const problem &p, int rows, con
     const struct blas *blas = device->blas;
     const float one = 1, zero = 0;
     layouts l(p, rows);
-    return cublasLtMatmul(blas->handle, blas->product, &one, p.weight, &l.weight, p.in, &l.in, &zero, p.out, &l.out, p.out,
-                       &l.out, &kernel, blas->workspace, blas->workspace ? BLAS_WORKSPACE_BYTES : 0, device->stream);
+    return cublasLtMatmul(blas->handle, blas->product, &one, p.weight, &l.weight, p.in, &l.in, &zero, p.out, &l.out,
+                          p.out, &l.out, &kernel, blas->workspace, blas->workspace ? BLAS_WORKSPACE_BYTES : 0,
+                          device->stream);
 }
 
 static bool has_kernel(const ladder &rungs, const cublasLtMatmulAlgo_t &kernel)

@@ -24,7 +24,7 @@ struct run {
 
     DEVICE int column()
     {
-        return threadIdx.x % ROW_LANES * VECTOR;
+        return group_thread() % ROW_LANES * VECTOR;
     }
 
     __device__ void load(const swizzled<TILE_ROWS, COLUMNS> &from)
@@ -120,7 +120,8 @@ DEVICE void save_window(const deltanet &d, const segment &s, const tile &t, int 
 DEVICE uint4 zero_unless(bool wanted, uint4 v)
 {
     uint32_t mask = -(uint32_t)wanted;
-    return {mask_and_set(v.x, mask, 0), mask_and_set(v.y, mask, 0), mask_and_set(v.z, mask, 0), mask_and_set(v.w, mask, 0)};
+    return {mask_and_set(v.x, mask, 0), mask_and_set(v.y, mask, 0), mask_and_set(v.z, mask, 0),
+            mask_and_set(v.w, mask, 0)};
 }
 
 /* `length` is that of each row after the L2 norm. */

@@ -8,8 +8,8 @@
  *     O = diag(exp G) * Q S + P U
  *     S = exp(G[last]) * S + K^T * diag(exp(G[last] - G)) * U
  *
- * Q, K and the first line need no state, so `prepare` computes them for many tiles at once. `scan` walks each sequence's
- * tiles in order. It makes V itself, which has no other reader. */
+ * Q, K and the first line need no state, so `prepare` computes them for many tiles at once. `scan` walks each
+ * sequence's tiles in order. It makes V itself, which has no other reader. */
 #pragma once
 
 #include "kernels/cuda/deltanet.cuh"
@@ -20,7 +20,7 @@ constexpr int GROUP_THREADS = TILE_SQUARES * WARP; /* which take a tile together
 
 DEVICE int group_thread()
 {
-    return threadIdx.x % GROUP_THREADS;
+    return thread_index_here() % GROUP_THREADS;
 }
 
 /* For each tile and key head. Rows past the tile's end are zero, here and in V. */

@@ -25,7 +25,8 @@ struct strengths {
 };
 
 /* Of one group. */
-struct __align__(CACHE_LINE_BYTES) shared {
+struct __align__(CACHE_LINE_BYTES) shared
+{
     union {
         tile_keys keys;
         workbench bench;

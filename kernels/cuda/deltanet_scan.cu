@@ -1,6 +1,6 @@
-/* DeltaNet prefill's scan for every card: see deltanet_scan.cuh. A block convolves V while the rest of its tile arrives,
- * since a second stage would not fit in 99 KiB. The norm needs both blocks of a head, so `gate` follows: one pass over
- * the output, bound by memory. */
+/* DeltaNet prefill's scan for every card: see deltanet_scan.cuh. A block convolves V while the rest of its tile
+ * arrives, since a second stage would not fit in 99 KiB. The norm needs both blocks of a head, so `gate` follows: one
+ * pass over the output, bound by memory. */
 #include "kernels/cuda/deltanet_scan.cuh"
 
 /* A product is complete when it returns. */
@@ -62,6 +62,7 @@ static __global__ void __launch_bounds__(GROUP_THREADS) scan(const __grid_consta
         copy_object_async<GROUP_THREADS>(&in.keys, k.keys(number), threadIdx.x);
         copy_object_async<GROUP_THREADS>(&in.mixing, k.mixing(number), threadIdx.x);
         convolve(k.load_values(t), taps, t, NO_NORM).store(in.values);
+        k.prefetch(k.tile_at(min(number + 1, k.s.tiles - 1)), k.channel());
         copy_wait_all();
         __syncthreads();
         scan_tile<portable>(state, in);
@@ -82,23 +83,19 @@ static __global__ void __launch_bounds__(GROUP_THREADS) gate(const __grid_consta
     admit_next_kernel();
     const tile t = d.step.tiles[last_first(blockIdx.y, gridDim.y)];
     int head = blockIdx.x;
-    run<HEAD> out, gates;
-    float weight[VECTOR];
-    load_floats(weight, d.norm + out.column());
+    run<HEAD> raw, gates;
     await_previous_kernel();
-    out.load(d.output(t.first_row, head), d.value_heads * HEAD, t);
+    raw.load(d.output(t.first_row, head), d.value_heads * HEAD, t);
     gates.load(d.gate_input(t.first_row, head), d.in_stride, t);
-#pragma unroll
-    for (int i = 0; i < out.ROWS; i++) {
-        float squares = warp_sum<out.ROW_LANES>(sum_of_squares(out.vectors[i]));
-        out.vectors[i] = gated(d, out.vectors[i], squares, weight, gates.vectors[i]);
-    }
-    out.store(d.output(t.first_row, head), d.value_heads * HEAD, t);
+    outputs<HEAD> out(raw);
+    out.gate(d, gates);
+    out.normed(d, d.norm).store(d.output(t.first_row, head), d.value_heads * HEAD, t);
 }
 
 void deltanet_scan(struct device *device, const deltanet &d, prepared tiles)
 {
     deltanet_prepare(device, d, tiles, device->properties.multiProcessorCount);
+    device->overlap_next = false; /* or its blocks would crowd onto the first SMs that come free */
     launch(device, "deltanet scan", scan, {track::grid(d), GROUP_THREADS, sizeof(stage)}, d, tiles);
     launch(device, "deltanet gate", gate, {dim3(d.value_heads, d.step.tile_count), GROUP_THREADS}, d);
 }

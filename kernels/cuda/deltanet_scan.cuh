@@ -6,7 +6,7 @@
  * next product's left operand. It is bound by the latency of one tile after another. */
 #pragma once
 
-#include "kernels/cuda/deltanet_convolve.cuh"
+#include "kernels/cuda/deltanet_gate.cuh"
 
 constexpr int SCAN_COLUMNS = GROUP_THREADS / WARP * MMA_DEPTH, HEAD_BLOCKS = HEAD / SCAN_COLUMNS;
 constexpr int TOKEN_GROUPS = TILE_ROWS / 8;
@@ -60,6 +60,13 @@ struct track {
         return d.value_channel(head) + first_column;
     }
 
+    /* A row of the block's columns is one line of the cache. */
+    __device__ void prefetch(const tile &t, int first_channel) const
+    {
+        if (int row = group_thread(); row < t.rows)
+            prefetch_to_l2(d.input(t.first_row + row) + first_channel);
+    }
+
     __device__ value_window load_values(const tile &t) const
     {
         save_window<SCAN_COLUMNS>(d, s, t, channel());
@@ -106,7 +113,7 @@ DEVICE void subtract_from_values(float (&x)[TOKEN_GROUPS][4], const uint4 (&valu
     }
 }
 
-/* Leaves O in the place of V. Whatever it reads from the stage, it reads before it waits for a product. */
+/* Leaves O in the place of V. Reads of the stage come early, so that they pass while a product runs. */
 template <typename Path>
 DEVICE void scan_tile(float (&state)[HEAD / 8][4], stage &in)
 {
@@ -198,23 +205,4 @@ DEVICE void leave_slot(float (&state)[HEAD / 8][4], const track &k)
 {
     visit_state(state, k.d.state(k.s.slot, k.head), k, [](float &held, float &stored) { stored = held; });
     keep_conv_rows(k);
-}
-
-DEVICE float sum_of_squares(uint4 vector)
-{
-    float x[VECTOR];
-    unpack(x, vector);
-    return sum_of_squares(x);
-}
-
-/* A vector of O after the norm and the output gate. `squares` is the sum over its row of the head. */
-DEVICE uint4 gated(const deltanet &d, uint4 output, float squares, const float (&weight)[VECTOR], uint4 gate_input)
-{
-    float x[VECTOR], z[VECTOR], scale = rsqrtf(squares / HEAD + d.epsilon);
-    unpack(x, output);
-    unpack(z, gate_input);
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++)
-        x[i] *= scale * weight[i] * d.gate(z[i]);
-    return pack(x);
 }

@@ -6,17 +6,17 @@
  * send each other their halves of the norm's sums.
  *
  * It starts beside `prepare` and waits for each tile's flag. That kernel never waits for this one, and all its blocks
- * have started first, so they cannot hold each other up. */
+ * have started first, so they cannot hold each other up. By then they have also waited for the projection. */
 #include "kernels/cuda/deltanet_scan.cuh"
 
 constexpr int STAGES = 3, THREADS = (1 + STAGES) * GROUP_THREADS;
 constexpr int SCAN_REGISTERS = 224, TEND_REGISTERS = 96;
 constexpr int RUNS = TILE_ROWS / value_run::ROWS;
-static_assert(HEAD_BLOCKS == 2 && value_run::ROWS == 4);
+static_assert(HEAD_BLOCKS == 2);
 
 /* The other block's sums of squares of a tile's rows. */
 struct letter {
-    float4 squares[RUNS];
+    __align__(16) float squares[RUNS][value_run::ROWS];
     uint64_t arrived;
 };
 
@@ -110,38 +110,21 @@ DEVICE void fill(stage &to, uint64_t *filled, const track &k, int number, const 
     barrier_arrive(filled);
 }
 
-/* Of each of the thread's rows, over both blocks. */
-DEVICE float4 sum_squares(shared &memory, int number, const value_run &out)
+/* The gate is computed while the sums travel. */
+DEVICE value_run finish(shared &memory, const deltanet &d, int number, const value_run &raw, const value_run &gates)
 {
     letter &box = memory.letters[number % (2 * STAGES)];
-    auto sum_row = [&](int i) { return warp_sum<out.ROW_LANES>(sum_of_squares(out.vectors[i])); };
-    float4 own = {sum_row(0), sum_row(1), sum_row(2), sum_row(3)};
+    outputs<SCAN_COLUMNS> out(raw);
     if (leads_group())
         barrier_expect(&box.arrived, sizeof box.squares);
-    if (out.column() == 0)
-        send_in_cluster(&box.squares[out.number()], own, &box.arrived, 1 - blockIdx.x % HEAD_BLOCKS);
+    if (raw.column() == 0)
+        send_in_cluster(box.squares[raw.number()], out.squares, &box.arrived, 1 - blockIdx.x % HEAD_BLOCKS);
+    out.gate(d, gates);
     barrier_wait(&box.arrived, number / (2 * STAGES));
-    return own + box.squares[out.number()];
-}
-
-DEVICE void finish(shared &memory, const track &k, int number, const tile &t, value_run out, const value_run &gates)
-{
-    float4 sums = sum_squares(memory, number, out);
-    float weight[VECTOR], squares[] = {sums.x, sums.y, sums.z, sums.w};
-    load_floats(weight, memory.norm + out.column());
 #pragma unroll
-    for (int i = 0; i < out.ROWS; i++)
-        out.vectors[i] = gated(k.d, out.vectors[i], squares[i], weight, gates.vectors[i]);
-    k.store_outputs(t, out);
-}
-
-/* A row of the block's columns is one line of the cache. */
-DEVICE void prefetch_rows(const track &k, const tile &t, int channel)
-{
-#ifndef NO_PREFETCH
-    if (int row = group_thread(); row < t.rows)
-        prefetch_to_l2(k.d.input(t.first_row + row) + channel);
-#endif
+    for (int row = 0; row < out.ROWS; row++)
+        out.squares[row] += box.squares[raw.number()][row];
+    return out.normed(d, memory.norm);
 }
 
 /* V, once the rest of the tile has been prepared too. */
@@ -166,17 +149,17 @@ DEVICE void tend_stage(shared &memory, const track &k, int index)
     for (int number = index; number < count; number += STAGES) {
         const tile later = tile_at(number + 2 * STAGES);
         bool more = number + STAGES < count;
-        prefetch_rows(k, now, k.d.channels() + k.head * HEAD + k.first_column);
+        k.prefetch(now, k.d.channels() + k.head * HEAD + k.first_column);
         value_run values, gates, out;
         if (more)
             values = make_values(memory, k, number + STAGES, next);
         gates.load(k.d.gate_input(now.first_row, k.head) + k.first_column, k.d.in_stride, now);
-        prefetch_rows(k, later, k.channel());
+        k.prefetch(later, k.channel());
         barrier_wait(&memory.scanned[index], number / STAGES);
         out.load(own.values);
         if (more)
             fill(own, &memory.filled[index], k, number + STAGES, values);
-        finish(memory, k, number, now, out, gates);
+        k.store_outputs(now, finish(memory, k.d, number, out, gates));
         now = next;
         next = later;
     }
@@ -215,9 +198,6 @@ void deltanet_scan_hopper(struct device *device, const deltanet &d, prepared til
 {
     dim3 grid = track::grid(d);
     int sms = HEAD_BLOCKS * device->clusters[HEAD_BLOCKS], blocks = grid.x * grid.y;
-#ifdef NO_OVERLAP
-    blocks = sms;
-#endif
     deltanet_prepare(device, d, tiles, 2 * blocks <= sms ? sms - blocks : sms);
     launch(device, "deltanet scan", scan, {grid, THREADS, sizeof(shared), HEAD_BLOCKS}, d, tiles);
 }

@@ -68,7 +68,8 @@ void swiglu_rows(struct device *device, const struct linear_args *args, const bf
 void many_rows_linear(struct device *device, const struct linear_args *args, bf16 *gate_up)
 {
     if (args->epilogue != EPILOGUE_SWIGLU) {
-        blas_multiply(device, args->out, args->epilogue == EPILOGUE_LOGITS ? CUDA_R_32F : CUDA_R_16BF, args->out_stride, args);
+        blas_multiply(device, args->out, args->epilogue == EPILOGUE_LOGITS ? CUDA_R_32F : CUDA_R_16BF, args->out_stride,
+                      args);
         return;
     }
     blas_multiply(device, gate_up, CUDA_R_16BF, args->weight->rows, args);

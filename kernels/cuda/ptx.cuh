@@ -15,6 +15,14 @@ DEVICE uint32_t shared_address(const void *pointer)
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
+/* threadIdx.x, read anew. What is computed from it stays inside its loop, and holds no register outside. */
+DEVICE unsigned thread_index_here()
+{
+    unsigned index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
 /* From sm_90 on, a kernel may start while the one before it still runs. Until await_previous_kernel() it may touch only
  * what no other kernel of the step does: weights, the batch, its own layer's cache. Some block of it must call that. */
 DEVICE void await_previous_kernel()
@@ -367,13 +375,15 @@ DEVICE void barrier_arrive_in_cluster(uint64_t *barrier, int block)
 }
 
 /* Likewise, a store that its barrier counts as it does the bytes of copy_bulk(). */
-DEVICE void send_in_cluster(float4 *place, float4 x, uint64_t *barrier, int block)
+DEVICE void send_in_cluster(float (&place)[4], const float (&x)[4], uint64_t *barrier, int block)
 {
-    HOPPER_ASM("{ .reg .b32 there, counter; mapa.shared::cluster.u32 there, %0, %2;\n"
-               "mapa.shared::cluster.u32 counter, %1, %2;\n"
-               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {%3, %4, %5, %6}, [counter]; }" ::"r"(shared_address(place)),
-               "r"(shared_address(barrier)), "r"(block), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
-               : "memory");
+    HOPPER_ASM(
+        "{ .reg .b32 there, counter; mapa.shared::cluster.u32 there, %0, %2;\n"
+        "mapa.shared::cluster.u32 counter, %1, %2;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {%3, %4, %5, %6}, [counter]; }" ::"r"(
+            shared_address(place)),
+        "r"(shared_address(barrier)), "r"(block), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+        : "memory");
 }
 
 /* True in one lane of a whole warp. Unlike a test of the lane's index, it lets the compiler use uniform registers. */

@@ -88,6 +88,10 @@
     {.decodes = 20, .turns = MAX_TURNS, .repeats = 12}
 #define PAST_BUDGET {.prefills = {2500, 2040}}, {.decodes = 2, .prefills = {300}, .repeats = 7}, \
     {.decodes = 3, .turns = 4, .repeats = 3}
+/* Enough tiles that each buffer of the scan is used again. */
+#define TEN_TILES {.prefills = {580}}
+/* One prompt at a published width, so that the scan has to wait for tiles that are prepared beside it. */
+#define ALONE {.prefills = {2500}, .cut = 1111}, {.prefills = {1200}}
 #define LONG {.prefills = {8192}}, {.decodes = 1, .repeats = 17}
 
 const struct kernel_case kernel_cases[] = {
@@ -208,6 +212,7 @@ const struct kernel_case kernel_cases[] = {
     {"deltanet/one-tile", CASE_SMALL, DELTANET(1, 1, SILU, RANDOM, ONE_TILE)},
     {"deltanet/tour-ratio2", CASE_SMALL, DELTANET(1, 2, SILU, RANDOM, TOUR)},
     {"deltanet/tour-ratio3", CASE_SMALL, DELTANET(1, 3, SIGMOID, RANDOM, TOUR)},
+    {"deltanet/ten-tiles", CASE_SMALL, DELTANET(1, 1, SILU, RANDOM, TEN_TILES)},
     {"deltanet/snapshot-cuts", CASE_SMALL, DELTANET(1, 2, SILU, RANDOM, CUTS)},
     {"deltanet/snapshot-resumes", CASE_SMALL, DELTANET(1, 3, SILU, RANDOM, RESUMES)},
     {"deltanet/snapshot-faults", CASE_SMALL, check_snapshot_faults,
@@ -218,6 +223,7 @@ const struct kernel_case kernel_cases[] = {
     {"deltanet/ragged-ratio2-silu", CASE_LARGE, DELTANET(16, 32, SILU, RANDOM, RAGGED)},
     {"deltanet/ragged-ratio3-sigmoid", CASE_LARGE, DELTANET(16, 48, SIGMOID, RANDOM, RAGGED)},
     {"deltanet/ragged-one-of-16-ranks", CASE_LARGE, DELTANET(1, 4, SILU, RANDOM, RAGGED)},
+    {"deltanet/alone", CASE_LARGE, DELTANET(16, 32, SILU, RANDOM, ALONE)},
     {"deltanet/short-chunks", CASE_LARGE, DELTANET(4, 8, SILU, RANDOM, SHORT_CHUNKS)},
     {"deltanet/tile-edges", CASE_LARGE, DELTANET(4, 8, SILU, RANDOM, TILE_EDGES)},
     {"deltanet/mixed", CASE_LARGE, DELTANET(2, 6, SILU, RANDOM, MIXED)},

@@ -36,7 +36,12 @@ def add_back_end(build, build_id):
     (toolkit / "empty.c").write_text("const char cuda_ops[4096];\n")
     for name in ("libcublasLt.so.13", "libnccl.so.2"):
         run("cc", "-shared", f"-Wl,-soname,{name}", "-o", toolkit / name, toolkit / "empty.c")
-    sources = (ROOT / "kernels/cuda/identity.c", toolkit / "empty.c", "-Wl,--no-as-needed", toolkit / "libcublasLt.so.13")
+    sources = (
+        ROOT / "kernels/cuda/identity.c",
+        toolkit / "empty.c",
+        "-Wl,--no-as-needed",
+        toolkit / "libcublasLt.so.13",
+    )
     flags = (
         "-shared",
         "-fPIC",

@@ -134,13 +134,12 @@ fetch() {
     scripts/pip-install.sh $own --no-cache-dir --no-deps --only-binary :all: --requirement $requirements ||
         fail "The toolkit could not be downloaded, for the reason above." "$use_the_cpu"
 
-    # The wheels lack two names that linking needs, and keep NCCL apart.
+    # The wheels lack a name that linking needs, and keep NCCL apart.
     (
         cd $own
         ln -s lib/python3*/site-packages/nvidia/cu13 toolkit
         cd toolkit
         ln -s lib lib64
-        ln -s libcublasLt.so.13 lib/libcublasLt.so
         ln -sr ../nccl/include/* include
         ln -sr ../nccl/lib/libnccl.so.2 lib
     )

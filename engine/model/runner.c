@@ -11,6 +11,7 @@
 #include "engine/model/graphs.h"
 
 enum { DRAIN_FENCE = STEPS_IN_FLIGHT, DRAFTS_FENCE };
+enum { SMALL_STEP_ROWS = 512 };
 
 /* A step between forward() and collect(). Its fence has its index. */
 struct flight {
@@ -170,31 +171,56 @@ static bool rehearse(struct runner *runner, const struct step *step, int padding
     return collect(&runner->executor, clock_now() + BACKEND_START_UP_SECONDS, &result, err);
 }
 
-/* A prompt of token 0 in slot 0, which asks for everything that takes a kernel of its own. */
-static void plan_rehearsal(struct step *step, int rows, int logit_rows)
+/* Of token 0, in the next slot. All such prompts write the same pages. */
+static void add_prompt(struct step *step, int rows)
+{
+    int slot = step->segment_count++;
+    step_segments(step)[slot] =
+        (struct segment){.kind = SEGMENT_PREFILL, .slot = slot, .first_row = step->rows, .rows = rows};
+    step->rows += rows;
+    for (int page = 0; page < howmany(rows, PAGE_TOKENS); page++)
+        step_page_updates(step)[step->page_update_count++] = (struct page_update){slot, page, page};
+}
+
+/* A prompt in slot 0, which asks for everything that takes a kernel of its own. */
+static void plan_rehearsal(struct step *step, int rows)
 {
     step_clear(step);
-    step->segment_count = step->draws = 1;
-    step->rows = rows;
-    step_segments(step)[0] = (struct segment){
-        .kind = SEGMENT_PREFILL,
-        .rows = rows,
-        .sampling = {.temperature = 1, .top_p = 1, .presence_penalty = 1, .repetition_penalty = 1, .logprobs = 1},
-    };
-    for (int page = 0; page < howmany(rows, PAGE_TOKENS); page++)
-        step_page_updates(step)[step->page_update_count++] = (struct page_update){.index = page, .block = page};
+    add_prompt(step, rows);
+    step->draws = 1;
+    step_segments(step)->sampling =
+        (struct sampling){.temperature = 1, .top_p = 1, .presence_penalty = 1, .repetition_penalty = 1, .logprobs = 1};
     step_history_updates(step)[step->history_update_count++] = (struct history_update){.value = HISTORY_IN_PROMPT};
     step_rules(step)[0] = (struct draw_rule){.mask = NO_MASK, .bias_count = 1};
     step_biases(step)[step->bias_count++] = (struct bias){0};
-    for (int row = 0; row < MIN(rows, logit_rows); row++)
+}
+
+static void score_first_rows(struct step *step, int count)
+{
+    for (int row = 0; row < MIN(count, step->rows); row++)
         step_prompt_queries(step)[step->prompt_query_count++] = (struct prompt_query){row, {.top_count = 1}};
 }
 
-/* Libraries choose a kernel by the number of rows, and load it on first use. */
+/* A matmul changes its kernel after a power of two of rows, and in a small step also after three times one. */
+static int next_smaller_size(int rows)
+{
+    int power = 1;
+    while (2 * power < rows)
+        power *= 2;
+    int halfway = power + power / 2;
+    return halfway < rows && rows <= SMALL_STEP_ROWS ? halfway : MIN(power, rows - 1);
+}
+
+/* Kernels are loaded on first use. The largest step that each of them takes loads what smaller ones need. */
 static bool warm_up_prefills(struct runner *runner, struct step *step, struct error *err)
 {
-    for (int rows = MIN(step->limits.rows, runner->executor.context_len); rows > 0; rows /= 2) {
-        plan_rehearsal(step, rows, runner->model.plan.capacity.logit_rows);
+    int context = runner->executor.context_len;
+    int64_t all_contexts = (int64_t)runner->executor.slots * context;
+    for (int rows = (int)MIN(step->limits.rows, all_contexts); rows > 0; rows = next_smaller_size(rows)) {
+        plan_rehearsal(step, MIN(rows, context));
+        while (step->rows < rows)
+            add_prompt(step, MIN(rows - step->rows, context));
+        score_first_rows(step, runner->model.plan.capacity.logit_rows);
         if (!rehearse(runner, step, 0, NULL, err))
             return false;
     }
@@ -206,7 +232,7 @@ static bool warm_up_draws(struct runner *runner, struct step *step, struct error
 {
     for (int biases = 0; biases <= 1; biases++) {
         for (int logprobs = NO_LOGPROBS; logprobs <= 0; logprobs++) {
-            plan_rehearsal(step, 1, 0);
+            plan_rehearsal(step, 1);
             step->bias_count = biases;
             step_segments(step)->sampling.logprobs = logprobs;
             if (!rehearse(runner, step, 0, NULL, err))
@@ -222,7 +248,8 @@ static bool warm_up_snapshots(struct runner *runner, struct step *step, struct e
     int blocks = step->limits.snapshot_blocks;
     for (enum copy_kind kind = COPY_SAVE; kind <= COPY_CAPTURE && 0 < blocks && blocks < runner->executor.blocks;
          kind++) {
-        plan_rehearsal(step, 1, 1);
+        plan_rehearsal(step, 1);
+        score_first_rows(step, 1);
         step_copies(step)[step->copy_count++] = (struct snapshot_copy){.kind = kind, .position = 1};
         for (int i = 0; i < blocks; i++)
             step_snapshot_blocks(step, 0)[i] = 1 + i;

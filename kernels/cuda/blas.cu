@@ -174,7 +174,8 @@ void blas_multiply(struct device *device, void *out, cudaDataType out_type, int 
     cublasLtMatmulAlgo_t kernel = rungs.lower_bound(p.rows)->second;
     cublasStatus_t status = run(device, p, p.rows, kernel);
     /* cuBLAS does not promise that a kernel takes fewer rows than it was chosen for. */
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED && choose(device, p, p.rows, &kernel))
+    bool refused = status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
+    if (refused && choose(device, p, p.rows, &kernel))
         status = run(device, p, p.rows, kernel);
     check(device, p, p.rows, status);
 }

@@ -53,10 +53,13 @@ $(BUILD)/kernels/cuda/identity.o: override CFLAGS += -fPIC
 # cuBLAS and NCCL are sought in a folder "cuda" beside the back end, which here is a link to the toolkit's, and then in
 # the usual place. No other path of this machine is built in, so the file can be installed as it is.
 CUDA_USUAL_LIBRARIES := /usr/local/cuda/lib64
+# By its full name, the only one that NVIDIA's wheels have.
+CUDA_BLAS = libcublasLt.so.$(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
 $(BUILD)/libdeltad-cuda.so: $(CUDA_OBJECTS) $(BUILD)/kernels/cuda/identity.o $(BUILD)/kernels/cuda/libraries
 	@# In a file, since nvcc would let a shell expand it.
 	@echo '-Wl,--enable-new-dtags,-rpath=$$ORIGIN/cuda:$(CUDA_USUAL_LIBRARIES)' > $(BUILD)/kernels/cuda/run-path
-	$(NVCC) $(CUDA_TARGETS) -shared -o $@ $(filter %.o,$^) -lcublasLt -Xcompiler @$(BUILD)/kernels/cuda/run-path
+	$(NVCC) $(CUDA_TARGETS) -shared -o $@ $(filter %.o,$^) -l:$(CUDA_BLAS) \
+		-Xcompiler @$(BUILD)/kernels/cuda/run-path
 	@rm -f $(@D)/cuda && folder=$$(cat $(lastword $^)) && \
 		{ [ "$$folder" -ef $(CUDA_USUAL_LIBRARIES) ] || [ ! -d "$$folder" ] || ln -s "$$folder" $(@D)/cuda; }
 

@@ -24,7 +24,9 @@ DEVICE unsigned thread_index_here()
 }
 
 /* From sm_90 on, a kernel may start while the one before it still runs. Until await_previous_kernel() it may touch only
- * what no other kernel of the step does: weights, the batch, its own layer's cache. Some block of it must call that. */
+ * what no other kernel of the step does: weights, the batch, its own layer's cache. Some block of it must call that.
+ * The exception is a kernel that is admitted only after the one before it has waited and fenced: once it has passed
+ * sync_cluster(), which empties L1, it may read what that one could, and what await_flag() vouches for. */
 DEVICE void await_previous_kernel()
 {
 #if __CUDA_ARCH__ >= 900

@@ -135,13 +135,15 @@ def test_with_a_prefix_cache_nothing_is_allocated_after_ready(serve, seeded_mode
     assert taken == 0
 
 
-def test_no_size_of_step_loads_a_kernel_after_ready(serve, oracle, rehearsing, tmp_path, capsys):
+@pytest.mark.parametrize("prompts", [1, 8])
+def test_no_size_of_step_loads_a_kernel_after_ready(serve, oracle, rehearsing, tmp_path, capsys, prompts):
     """A load holds up every stream. It shows as memory that the driver takes, once there have been a few dozen."""
-    shape, longest = (Shape(), 300) if rehearsing else (replace(PUBLISHED_SHAPES["9B"], layers=4), 4096)
-    with serve(write_without_weights(tmp_path, shape), "--load-format", "dummy", NO_CACHE) as daemon:
+    shape, rows = (Shape(), 300) if rehearsing else (replace(PUBLISHED_SHAPES["9B"], layers=4), 4096)
+    flags = ("--load-format", "dummy", "--max-model-len", rows // prompts, NO_CACHE)
+    with serve(write_without_weights(tmp_path, shape), *flags) as daemon:
         at_ready = oracle.free_device_bytes()
-        for length in range(1, longest, 7):
-            daemon.post("/v1/completions", {"prompt": [5] * length, "max_tokens": 1})
+        for length in range(1, rows // prompts, 8 // prompts):
+            daemon.post("/v1/completions", {"prompt": [[5] * length] * prompts, "max_tokens": 1})
         taken = at_ready - oracle.free_device_bytes()
     with capsys.disabled():
         print(f"\n{taken} bytes of the device were taken after ready", end=" ")

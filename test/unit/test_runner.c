@@ -143,6 +143,40 @@ Test(runner, weights_from_files_reach_a_queued_device_whole)
 }
 
 /* Collects a one-token prefill whose deadline has already passed. */
+static int step_sizes[32], step_size_count;
+
+static void note_step_size(struct device *device, const struct deltanet_args *args)
+{
+    (void)device;
+    if (!step_size_count || step_sizes[step_size_count - 1] != args->batch->rows)
+        step_sizes[step_size_count++] = args->batch->rows;
+}
+
+static void skip_linear(struct device *device, const struct linear_args *args)
+{
+    (void)device, (void)args;
+}
+
+Test(runner, warming_up_starts_with_the_largest_step_though_the_context_is_shorter)
+{
+    static const int expected[] = {1100, 1024, 512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1};
+    struct ops ops = *queued_ops();
+    ops.deltanet_prefill = note_step_size;
+    ops.linear = skip_linear;
+    struct engine_options options = {
+        .folder = "test/models/tiny",
+        .max_model_len = 100,
+        .max_num_seqs = 12,
+        .max_num_batched_tokens = expected[0],
+    };
+    struct error err;
+    struct runner *runner = runner_open_on(&ops, &options, &err);
+    cr_assert(runner, "%s", err.message);
+    cr_assert_eq(step_size_count, sizeof expected / sizeof *expected);
+    cr_assert_arr_eq(step_sizes, expected, sizeof expected);
+    runner_close(runner);
+}
+
 static struct error late_step_error(struct queued_device fault)
 {
     struct runner *runner = run_open(queued_ops(), run_options(folder));

@@ -42,6 +42,7 @@ struct portable {
     /* The warp's columns of rows [16 * down, + 16). */
     DEVICE void set_transposed(value_columns &to, int down, uint4 square)
     {
+        __syncwarp(); /* other lanes have read V from there */
         to.set_square(down, warp_index(), transpose_square(square));
     }
 };

@@ -177,10 +177,10 @@ static __global__ void __launch_bounds__(THREADS, 1) scan(const __grid_constant_
     if (threadIdx.x < STAGES) {
         barrier_init(&memory.filled[threadIdx.x], GROUP_THREADS + 1);
         barrier_init(&memory.scanned[threadIdx.x], GROUP_THREADS);
-    }
-    if (threadIdx.x < 2 * STAGES)
         barrier_init(&memory.letters[threadIdx.x].arrived, 1);
-    fence_async_proxy();
+        barrier_init(&memory.letters[STAGES + threadIdx.x].arrived, 1);
+        fence_async_proxy();
+    }
     __syncwarp();
     sync_cluster();
 
